@@ -1,0 +1,3 @@
+from netdev.cli import main
+
+main(prog_name="netdev")

@@ -1,0 +1,24 @@
+"""The contract between netdev and a backend. See docs/backends.md."""
+
+from netdev.backend.contract import Acceptor, Backend, Capabilities, Channel, Device, Inventory, Registration
+from netdev.backend.hooks import hookimpl
+from netdev.backend.memory import Memory, address_of
+from netdev.backend.queue import CompletionQueue, CompletionSource
+from netdev.backend.work import Driver, Work
+
+__all__ = [
+    "Acceptor",
+    "Backend",
+    "Capabilities",
+    "Channel",
+    "CompletionQueue",
+    "CompletionSource",
+    "Device",
+    "Driver",
+    "Inventory",
+    "Memory",
+    "Registration",
+    "Work",
+    "address_of",
+    "hookimpl",
+]

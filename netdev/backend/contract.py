@@ -1,0 +1,179 @@
+"""What a backend implements. The docstrings are the contract, and ``netdev.testing`` checks it.
+
+Each object is made by the one before: Backend, Device, then Acceptor, Channel and Registration. The core checks
+arguments, counts leases, runs the JFC modes, and closes each object exactly once, children first. Any method may
+be called from any thread.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from netdev.backend.memory import Memory
+from netdev.backend.queue import CompletionQueue, CompletionSource
+from netdev.backend.work import Work
+from netdev.model.enums import Access, JfcMode, PortType, Protocol
+from netdev.model.errors import Unsupported
+from netdev.model.host import Host, Interface, RdmaPort, Route, Rule, UbPort
+from netdev.model.key import NetDevInfo
+
+MAX_ADDRESS_BYTES = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend can do. The core chooses by these, never by a backend's name."""
+
+    protocols: frozenset[Protocol]
+    port_types: frozenset[PortType]
+    one_sided: bool = False  # register, write and read
+    shared_tokens: bool = False  # disjoint regions share a token id
+    gpu_memory: bool = False  # register takes it, where the hardware allows
+    cross_process: bool = True  # the two ends of a connection may be in different processes
+    simulated: bool = False  # stands for no real device, and so is used only when named
+    priority: int = 0  # of two backends that could open a key, the higher is asked first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    """The NICs that a backend found."""
+
+    interfaces: tuple[Interface, ...] = ()
+    routes: tuple[Route, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    rdma_ports: tuple[RdmaPort, ...] = ()
+    ub_ports: tuple[UbPort, ...] = ()
+    machine: Host | None = None  # from a simulated backend: a whole machine, in place of the real one
+
+
+class Registration(ABC):
+    """Registered memory. It keeps the memory alive."""
+
+    token_id: int
+    descriptor: bytes  # all that a peer needs to reach the memory, the secret included
+
+    @abstractmethod
+    def close(self) -> None:
+        """End remote access. Local requests that use the memory still run to their end.
+
+        Hardware that cannot have both may keep remote access open until those requests have ended.
+        """
+
+
+class Channel(ABC):
+    """One end of a reliable, ordered connection.
+
+    A post never blocks. Either it raises (QueueFull, InvalidArgument) having done nothing, or the work ends exactly
+    once, through ``finish`` or ``fail``, whether or not anyone waits for it. Work posted to a broken or closed channel
+    fails. Sends and writes take effect in posting order. A refused access, or a message longer than its buffer,
+    breaks the channel at both ends.
+    """
+
+    @abstractmethod
+    def post_send(self, work: Work) -> None:
+        """Send the buffer as one message. This may stay unfinished until the peer posts its receive."""
+
+    @abstractmethod
+    def post_recv(self, work: Work) -> None:
+        """Receive the next message. Finish with its size, or fail with MessageTooLong."""
+
+    def post_write(self, work: Work, descriptor: bytes, offset: int) -> None:
+        """Write into the peer's region, with no call by its program. Finish once landed, or fail with AccessDenied."""
+        raise Unsupported("this backend has no one-sided write")
+
+    def post_read(self, work: Work, descriptor: bytes, offset: int) -> None:
+        """Fill the buffer from the peer's region, with no call by its program, or fail with AccessDenied."""
+        raise Unsupported("this backend has no one-sided read")
+
+    @abstractmethod
+    def close(self) -> None:
+        """Fail all unfinished work with Closed. No buffer is touched after this returns."""
+
+
+class Acceptor(ABC):
+    """A listening endpoint. Peers get connected whether or not anyone is in ``accept``."""
+
+    address: bytes  # at most MAX_ADDRESS_BYTES
+
+    @abstractmethod
+    def accept(self, timeout_s: float) -> Channel:
+        """Return the next connection, or raise DeadlineExceeded, or Closed if closed meanwhile."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop listening, and drop the connections that nobody accepted. Accepted ones live on."""
+
+
+class Device(ABC):
+    """An opened device: the ``rdma_handle`` of an InnerNetDev."""
+
+    name: str
+    capabilities: Capabilities  # the backend's, or fewer
+    die_id: int | None = None
+    func_id: int | None = None
+    token_id: int | None = None  # the device's own
+
+    @property
+    def is_valid(self) -> bool:
+        """False once the hardware is gone."""
+        return True
+
+    def completion_source(self, mode: JfcMode) -> CompletionSource | None:
+        """Make the hardware queue behind a JFC, once for each mode. None if the backend ends its work by itself."""
+        return None
+
+    @abstractmethod
+    def listen(self, queue: CompletionQueue) -> Acceptor:
+        """Listen on this device alone, for channels whose work will belong to ``queue``."""
+
+    @abstractmethod
+    def connect(self, address: bytes, queue: CompletionQueue, timeout_s: float) -> Channel:
+        """Connect to an Acceptor's address, or raise InvalidArgument, ConnectFailed or DeadlineExceeded."""
+
+    def register(self, memory: Memory, access: Access, token_id: int | None) -> Registration:
+        """Register memory. With ``shared_tokens`` the core passes an id from ``allocate_token``, otherwise None."""
+        raise Unsupported(f"{self.name} cannot register memory")
+
+    def allocate_token(self) -> int:
+        """Return an unused token id. Called only with ``shared_tokens``."""
+        raise Unsupported(f"{self.name} has no token ids")
+
+    def free_token(self, token_id: int) -> None:  # noqa: B027
+        """Take back an id that no region uses any more."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """In a forked child, drop this process's copies of descriptors. Take no lock, and disturb nothing shared."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the device. No thread or descriptor of it is left after this returns."""
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+class Backend(ABC):
+    """A family of devices. Each manager makes its own instance, so the constructor must be cheap."""
+
+    capabilities: ClassVar[Capabilities]
+    Options: ClassVar[type[Any]] = NoOptions  # a frozen dataclass, with a default for every field
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def why_unavailable(self) -> str | None:
+        """Say why no device can be opened on this machine, and what to do about it; None if one can."""
+        return None
+
+    def discover(self, machine: Host) -> Inventory:
+        """List this backend's NICs, usable or not, and send no packet. Called even when it is unavailable.
+
+        ``machine`` is what sysfs shows, with its interfaces and RDMA ports, for the backend to complete.
+        """
+        return Inventory()
+
+    @abstractmethod
+    def open(self, info: NetDevInfo) -> Device:
+        """Open the device that the key names. After NoSuchDevice the next backend is asked."""

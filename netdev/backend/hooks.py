@@ -1,0 +1,15 @@
+"""The one hook that a backend's module implements."""
+
+import pluggy
+
+from netdev.backend.contract import Backend
+
+ENTRY_POINT_GROUP = "netdev.backends"
+hookspec = pluggy.HookspecMarker("netdev")
+hookimpl = pluggy.HookimplMarker("netdev")
+
+
+@hookspec(firstresult=True)
+def netdev_backend() -> type[Backend]:
+    """Return the plugin's Backend class."""
+    raise NotImplementedError

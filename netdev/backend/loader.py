@@ -1,0 +1,91 @@
+"""Finding the installed backends. One that fails costs only itself, and the reason is kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from netdev.backend import hooks
+from netdev.backend.contract import Backend, Capabilities
+from netdev.config.files import nearest
+from netdev.config.loading import backend_options
+from netdev.config.schema import Place
+from netdev.config.values import Config
+from netdev.model.errors import InputError
+
+PLUGIN_FAULTS = (Exception, SystemExit)  # a stranger's code may even call sys.exit
+Options = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """An installed backend: in use, or with the reason why not."""
+
+    name: str
+    capabilities: Capabilities | None = None  # None if it did not load
+    backend: Backend | None = None
+    why_not: str | None = None
+
+    def why_unavailable(self) -> str | None:
+        if self.backend is None:
+            return self.why_not
+        try:
+            return self.backend.why_unavailable()
+        except PLUGIN_FAULTS as error:
+            return f"its check raised {describe(error)}"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def load_plugins(config: Config, options: Options | None = None) -> list[Plugin]:
+    """Return every installed backend, in the order of asking: as the configuration names them, else by priority."""
+    entries = {entry.name.lower(): entry for entry in entry_points(group=hooks.ENTRY_POINT_GROUP)}
+    named = None if config.backends is None else [name.lower() for name in config.backends]
+    options = options or {}
+    for key, names in (("backends", named or ()), ("options", (*config.options, *options))):
+        for name in names:
+            if name not in entries:
+                place = Place(str(config.source or ""), key)
+                raise place.error(f"no backend {name!r} is installed; {nearest(name, entries)}")
+
+    def order(plugin: Plugin) -> tuple[int, int, str]:
+        position = named.index(plugin.name) if named and plugin.name in named else len(entries)
+        return position, -plugin.capabilities.priority if plugin.capabilities else 0, plugin.name
+
+    plugins = [_load(name, entry, named, config, options.get(name, {})) for name, entry in entries.items()]
+    return sorted(plugins, key=order)
+
+
+def _load(name: str, entry: EntryPoint, named: list[str] | None, config: Config, given: Mapping[str, Any]) -> Plugin:
+    try:
+        kind = _backend_class(entry)
+    except PLUGIN_FAULTS as error:
+        return Plugin(name, why_not=f"failed to load: {describe(error)}")
+    if named is None and kind.capabilities.simulated:
+        return Plugin(name, kind.capabilities, why_not=f"simulated, so used only when named: NETDEV_BACKENDS={name}")
+    if named is not None and name not in named:
+        return Plugin(name, kind.capabilities, why_not="not among the configured backends")
+    try:
+        return Plugin(name, kind.capabilities, kind(backend_options(kind.Options, name, config, given)))
+    except InputError:  # the user's mistake, not the plugin's
+        raise
+    except PLUGIN_FAULTS as error:
+        return Plugin(name, kind.capabilities, why_not=f"failed to start: {describe(error)}")
+
+
+def _backend_class(entry: EntryPoint) -> type[Backend]:
+    # A manager for each plugin: in a shared one, one exception would end the hook call for all.
+    manager = pluggy.PluginManager("netdev")
+    manager.add_hookspecs(hooks)
+    manager.register(entry.load(), entry.name)
+    manager.check_pending()
+    kind = manager.hook.netdev_backend()
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise TypeError(f"{entry.value} has no netdev_backend hook that returns a Backend class")
+    if not isinstance(kind.capabilities, Capabilities):
+        raise TypeError(f"{kind.__name__}.capabilities is not a Capabilities")
+    return kind

@@ -1,0 +1,232 @@
+"""The completion queue (JFC) of a device, in its four modes. The core runs them, the same on every backend."""
+
+import os
+import select
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from time import monotonic
+
+from netdev.backend.work import Work, log
+from netdev.model.enums import JfcMode
+from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument
+
+MAX_TIMEOUT_S = 2_000_000  # poll(2) counts milliseconds in 31 bits
+_JOIN_S = 10
+
+
+def checked_timeout(timeout: float | None, default_s: float) -> float:
+    try:
+        if timeout is None or timeout >= 0:
+            return min(default_s if timeout is None else timeout, MAX_TIMEOUT_S)
+    except TypeError:
+        pass
+    raise InvalidArgument(f"a timeout is a number of seconds from 0, not {timeout!r}")
+
+
+class CompletionSource(ABC):
+    """A hardware completion queue. The core decides which thread polls it, and when that thread sleeps."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """End all the work that has completed, without blocking. Threads may call this together, and after close."""
+
+    @abstractmethod
+    def arm(self) -> None:
+        """Clear ``fileno()``, and have the next completion make it readable. The core polls after this."""
+
+    @abstractmethod
+    def fileno(self) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the queue. Its channels are already closed."""
+
+
+class CompletionQueue:
+    """Carries ended work to whoever the mode says consumes it. A backend needs only its attributes."""
+
+    def __init__(self, mode: JfcMode, source: CompletionSource | None, timeout_s: float) -> None:
+        self.mode = mode
+        self.source = source
+        self.waiter_consumes = mode in (JfcMode.NORMAL, JfcMode.CCU_POLL)  # else Work.driver is never used
+        self._spins = mode is JfcMode.CCU_POLL
+        self._timeout_s = timeout_s
+        self._ready: deque[Work] = deque()  # ended, not yet consumed
+        self._running: dict[Work, int] = {}  # work whose callbacks are running, and on which thread
+        self._closed = False
+        self._sleepers = 0
+        self._watching = False  # one sleeper at a time watches the descriptors; the others wait on _changed
+        self._changed = threading.Condition()  # a leaf: nothing else is locked while this is held
+        self._thread: threading.Thread | None = None
+        with ExitStack() as stack:
+            if source:
+                stack.callback(source.close)
+            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, self._bell)
+            self._events = stack.enter_context(select.epoll())
+            self._events.register(self._bell, select.EPOLLIN)
+            if source:
+                self._events.register(source.fileno(), select.EPOLLIN)
+                source.arm()
+            if mode is JfcMode.STARS_POLL:
+                self._thread = threading.Thread(target=self._progress, name="netdev-progress", daemon=True)
+                self._thread.start()
+            self._resources = stack.pop_all()
+
+    def _fileno(self) -> int:
+        return self._events.fileno()
+
+    def _poll(self) -> int:
+        """Consume what has ended, and leave ``_fileno`` readable exactly when there is more."""
+        with self._changed:
+            if not self._watching:  # else the bell is the watcher's to clear
+                self._clear_bell()
+        if self.source and not self._closed:
+            self.source.arm()
+            self.source.poll()
+        return self._consume()
+
+    def _close(self) -> None:
+        with self._changed:
+            self._wake()
+            self._closed = True
+            self._changed.wait_for(lambda: not self._watching, _JOIN_S)
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_S)
+        self._consume()
+        self._resources.close()
+
+    def _abandon(self) -> None:
+        """In a forked child: the lock may have been held, and the descriptors are the parent's."""
+        self._changed = threading.Condition()
+        self._closed = True
+
+    def _deliver(self, work: Work) -> None:
+        self._ready.append(work)
+        if self._sleepers or self.mode is JfcMode.USER_CTL:
+            self._wake()
+
+    def _deliver_late(self, work: Work) -> None:
+        """See to a callback that was added after its work had ended."""
+        if self.waiter_consumes or self._closed:
+            work._run_callbacks()
+        else:
+            self._deliver(work)
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            if not self._closed and (self._watching or self.mode is JfcMode.USER_CTL):
+                os.eventfd_write(self._bell, 1)
+
+    def _clear_bell(self) -> None:
+        if not self._closed:
+            with suppress(BlockingIOError):
+                os.eventfd_read(self._bell)
+
+    def _consume(self) -> int:
+        count = 0
+        while self._ready:
+            try:
+                work = self._ready.popleft()
+            except IndexError:  # another consumer took the last one
+                break
+            self._running[work] = threading.get_ident()
+            try:
+                work._run_callbacks()
+            finally:
+                count += not work._consumed
+                work._consumed = True
+                self._running.pop(work, None)
+            if work._callbacks:  # added by another thread just now
+                self._ready.append(work)
+        if count and self._sleepers:
+            self._wake()
+        return count
+
+    def _check(self, work: Work) -> bool:
+        if self.waiter_consumes:
+            self._drive(work, 0.0)
+            if self.source:
+                self.source.poll()
+            self._consume()
+        return work._consumed or work in self._running
+
+    def _wait(self, work: Work, timeout: float | None) -> None:
+        timeout = checked_timeout(timeout, self._timeout_s)
+        deadline = monotonic() + timeout
+        if self.waiter_consumes:
+            self._drive(work, deadline)
+            if work._consumed and not self._ready:
+                return
+        if self._running.get(work) == threading.get_ident():  # its own callback asks for the result
+            return
+        if self._thread and self._thread is not threading.current_thread():
+            self._sleep(lambda: work._consumed, deadline, watch=False)
+        else:
+            self._consume_until(work, deadline)
+        if work.ended:
+            return
+        if self._closed:
+            raise Closed(f"{work.label}: the device is closed")
+        raise DeadlineExceeded(f"{work.label}, {work.size} bytes: not finished after {timeout:g} s")
+
+    def _drive(self, work: Work, deadline: float) -> None:
+        if work.driver and not work.ended and not self._closed:
+            work.driver.drive(work, deadline, self._spins)
+
+    def _consume_until(self, work: Work, deadline: float) -> None:
+        while True:
+            if self.source and not self._closed:
+                self.source.poll()
+            self._consume()
+            if work._consumed or self._closed or monotonic() >= deadline:
+                break
+            if self._spins:
+                os.sched_yield()  # drops the GIL, which the thread that will end the work may need
+            else:
+                self._sleep(lambda: work._consumed or bool(self._ready), deadline, watch=True)
+        if self.mode is JfcMode.USER_CTL:
+            self._poll()
+
+    def _sleep(self, awake: Callable[[], bool], deadline: float, *, watch: bool) -> None:
+        """Sleep until ``awake()`` or the deadline. With ``watch``, also until the source may have completions."""
+        watch = watch and self.source is not None
+        with self._changed:
+            self._sleepers += 1
+            try:
+                self._changed.wait_for(
+                    lambda: awake() or self._closed or (watch and not self._watching), deadline - monotonic()
+                )
+                if watch and not (self._watching or self._closed or awake()):
+                    self._watch(awake, deadline)
+            finally:
+                self._sleepers -= 1
+
+    def _watch(self, awake: Callable[[], bool], deadline: float) -> None:
+        assert self.source
+        self._clear_bell()
+        self._watching = True
+        self._changed.release()
+        try:
+            self.source.arm()
+            self.source.poll()  # what completed before the arming raises no event
+            if not awake():
+                self._events.poll(max(deadline - monotonic(), 0))
+        finally:
+            self._changed.acquire()
+            self._watching = False
+            self._changed.notify_all()
+
+    def _progress(self) -> None:
+        while not self._closed:
+            try:
+                if self.source:
+                    self.source.poll()
+                self._consume()
+                self._sleep(lambda: bool(self._ready), monotonic() + MAX_TIMEOUT_S, watch=True)
+            except SystemExit:
+                log.exception("a done callback tried to end the progress thread")

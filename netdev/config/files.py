@@ -1,0 +1,27 @@
+"""Reading a user's text file, for every reader of one."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+from netdev.model.errors import InputError
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """Return the file as UTF-8 text without its BOM. Past ``limit_bytes`` it is refused, not read on."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+        if len(data) > limit_bytes:
+            raise InputError(f"{path}: larger than the limit of {limit_bytes >> 20} MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return the end of an error message that suggests what a mistyped word should have been."""
+    match = get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
+    return f"the nearest valid one is {match[0]!r}" if match else "none is valid here"

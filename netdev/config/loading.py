@@ -1,0 +1,75 @@
+"""One configuration from three sources: arguments beat the environment, which beats the file."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from netdev.config.files import read_text
+from netdev.config.schema import Place, build, check, keys_of
+from netdev.config.values import Config, Timeouts
+from netdev.model.errors import InputError
+
+T = TypeVar("T")
+ConfigLike = Config | str | os.PathLike[str] | None
+MAX_FILE_BYTES = 16 << 20
+
+
+def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
+    """Return the configuration in force. Each argument is a key of the file; None leaves it alone.
+
+    ``source`` is a file, by default NETDEV_CONFIG's. A Config is taken as it is, without the environment.
+    """
+    if isinstance(source, Config):
+        config = source
+    else:
+        path = source or os.environ.get("NETDEV_CONFIG", "").strip()
+        config = _read_file(Path(path)) if path else Config()
+        config = _with_environment(config, "NETDEV_", ("backends", "nics", "jfc_mode"))
+        config = replace(config, timeouts=_with_environment(config.timeouts, "NETDEV_TIMEOUT_", keys_of(Timeouts)))
+    keys = keys_of(Config)
+    given = {key: check(keys[key], value, Place("", key)) for key, value in arguments.items() if value is not None}
+    return replace(config, **given)
+
+
+def backend_options(kind: type[T], name: str, config: Config, arguments: Mapping[str, Any]) -> T:
+    """Return a backend's options: ``arguments``, else NETDEV_<BACKEND>_<OPTION>, else the file's table."""
+    in_file = Place(str(config.source), folder=config.source.parent) if config.source else Place("")
+    options = build(kind, config.options.get(name, {}), in_file / "options" / name)
+    options = _with_environment(options, f"NETDEV_{name.upper().replace('-', '_')}_", keys_of(kind))
+    given = build(kind, arguments, Place("") / "options" / name)
+    return _changed(options, {key: getattr(given, key) for key in keys_of(kind) if key in arguments})
+
+
+def _read_file(path: Path) -> Config:
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower())
+    if parse is None:
+        raise InputError(f"{path}: a configuration's name ends in .toml or .json")
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        data = parse(text)
+    except ValueError as error:
+        raise InputError(f"{path}: not valid {path.suffix[1:].upper()}: {error}") from error
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply") from None
+    return replace(build(Config, data, Place(str(path), folder=path.parent)), source=path)
+
+
+def _with_environment(values: T, prefix: str, keys: Iterable[str]) -> T:
+    kinds = keys_of(type(values))
+    for key in keys:
+        place = Place(prefix + key.upper())
+        if text := os.environ.get(place.origin, "").strip():
+            value = check(kinds[key], text, place)
+            try:
+                values = _changed(values, {key: value})
+            except ValueError as error:
+                raise place.error(str(error)) from error
+    return values
+
+
+def _changed(values: T, changes: Mapping[str, Any]) -> T:
+    return replace(values, **changes)  # type: ignore[type-var]

@@ -1,0 +1,166 @@
+"""Host: all that netdev knows of one machine. Readers make one, and every decision is a function of them.
+
+Field names are the keys of the host file. None means unknown, and units are in the names.
+"""
+
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct, field
+
+
+class _Word(StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        typed = "".join(str(value).split()).lower()
+        return next((word for word in cls if word.replace(" ", "").lower() == typed), None)
+
+
+class InterfaceKind(_Word):
+    ETHERNET = "ethernet"
+    INFINIBAND = "infiniband"
+    LOOPBACK = "loopback"
+    BOND = "bond"
+    VLAN = "vlan"
+    MACVLAN = "macvlan"
+    VETH = "veth"
+    BRIDGE = "bridge"
+    TUNNEL = "tunnel"
+
+
+class LinkLayer(_Word):
+    INFINIBAND = "InfiniBand"
+    ETHERNET = "Ethernet"
+    EFA = "EFA"
+    UNKNOWN = "Unknown"
+
+
+class PortState(_Word):
+    DOWN = "DOWN"
+    INIT = "INIT"
+    ARMED = "ARMED"
+    ACTIVE = "ACTIVE"
+    ACTIVE_DEFER = "ACTIVE_DEFER"
+    UNKNOWN = "UNKNOWN"
+
+
+class GidType(_Word):
+    IB = "IB"
+    ROCE_V1 = "RoCE v1"
+    ROCE_V2 = "RoCE v2"
+
+
+class Cpu(Struct, frozen=True, kw_only=True):
+    """A NUMA node."""
+
+    numa: int | None = None
+    cpus: str | None = None  # as the kernel lists them: "0-7,16-23"
+    arch: str | None = None
+    vendor: str | None = None
+    family: int | None = None
+    model: int | None = None
+
+
+class PciFunction(Struct, frozen=True, kw_only=True):
+    address: str
+    parent: str | None = None  # None on a root bus
+    numa: int | None = None
+    class_code: str | None = field(default=None, name="class")
+    speed_gts: float | None = None
+    width: int | None = None
+    max_speed_gts: float | None = None
+    max_width: int | None = None
+    acs: bool | None = None
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    index: int  # physical, whatever CUDA_VISIBLE_DEVICES says
+    pci: str | None = None
+
+
+class Interface(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: InterfaceKind = InterfaceKind.ETHERNET
+    up: bool = True
+    mtu: int | None = None
+    speed_mbps: int | None = None
+    addresses: tuple[str, ...] = ()  # with prefix lengths; each implies its on-link route
+    pci: str | None = None
+    master: str | None = None  # the bond or bridge that it is a member of
+    parent: str | None = None  # the interface under a VLAN or a macvlan
+    mac: str | None = None
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    to: str
+    via: str | None = None
+    interface: str | None = None  # None for a route that drops its packets
+    metric: int | None = None
+    table: int | None = None  # None for the main table
+    src: str | None = None
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    """A policy rule: packets that match are looked up in ``table``."""
+
+    table: int
+    priority: int | None = None
+    src: str | None = None
+    to: str | None = None
+    interface: str | None = None  # matches sockets that are bound to it
+
+
+class Gid(Struct, frozen=True, kw_only=True):
+    index: int
+    gid: str
+    type: GidType | None = None
+    interface: str | None = None
+
+
+class RdmaPort(Struct, frozen=True, kw_only=True):
+    device: str
+    port: int = 1
+    state: PortState = PortState.ACTIVE
+    link_layer: LinkLayer | None = None
+    speed_mbps: int | None = None
+    mtu: int | None = None
+    pci: str | None = None
+    interface: str | None = None
+    accessible: bool = True
+    why_inaccessible: str | None = None
+    gids: tuple[Gid, ...] = ()
+    guid: str | None = None
+    firmware: str | None = None
+    driver: str | None = None
+    lid: int | None = None
+    sm_lid: int | None = None
+    pkeys: tuple[int, ...] = ()
+    fabric: str | None = None  # a user's label: InfiniBand ports with different labels do not reach each other
+
+
+class UbPort(Struct, frozen=True, kw_only=True):
+    """A port of Huawei's Unified Bus."""
+
+    device: str
+    eid: str
+    up: bool = True
+    die_id: int | None = None
+    func_id: int | None = None
+    speed_mbps: int | None = None
+    pci: str | None = None
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    hostname: str
+    host_id: str | None = None
+    memlock_bytes: int | None = None  # -1 is unlimited
+    gpudirect: bool | None = None
+    env: dict[str, str] = field(default_factory=dict)  # only the variables that steer device choice
+    cpus: tuple[Cpu, ...] = ()
+    pci: tuple[PciFunction, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    interfaces: tuple[Interface, ...] = ()
+    routes: tuple[Route, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    rdma_ports: tuple[RdmaPort, ...] = ()
+    ub_ports: tuple[UbPort, ...] = ()

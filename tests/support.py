@@ -1,0 +1,43 @@
+"""What tests of several layers share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from netdev.cli import main
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"  # public captures, which the repository does not carry
+
+
+def public_files(pattern):
+    """Parameters for a test over the public captures; pytest skips it where there are none."""
+    return [pytest.param(path, id=path.name) for path in sorted(DATA.glob(pattern)) if ".expected" not in path.name]
+
+
+def cli(*arguments, status=0):
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def cli_json(*arguments, status=0):
+    return json.loads(cli(*arguments, "--json", status=status).stdout)
+
+
+def in_namespace(script, timeout=100):
+    """Run a shell script as root of new user, network and mount namespaces, and return what it prints.
+
+    ``$PYTHON`` is this interpreter. ``ip netns`` works inside, and nothing there reaches the real network.
+    """
+    unshare = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make namespaces")
+    prelude = f"PATH=$PATH:/usr/sbin:/sbin; PYTHON='{sys.executable}'; mount -t tmpfs none /run; ip link set lo up\n"
+    done = subprocess.run([*unshare, "bash", "-ec", prelude + script], capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
