@@ -23,6 +23,11 @@ from netdev.model.errors import (
 )
 from netdev.model.host import Host
 from netdev.model.key import NetDevInfo
+from netdev.registry.connection import Connection, Listener
+from netdev.registry.inner import InnerNetDev
+from netdev.registry.lease import Lease
+from netdev.registry.manager import NetDevManager
+from netdev.registry.region import Region, RegionSlice
 
 __all__ = [
     "Access",
@@ -31,22 +36,29 @@ __all__ = [
     "Closed",
     "Config",
     "ConnectFailed",
+    "Connection",
     "ConnectionBroken",
     "DeadlineExceeded",
     "DeviceError",
     "Host",
+    "InnerNetDev",
     "InputError",
     "InvalidArgument",
     "JfcMode",
+    "Lease",
+    "Listener",
     "MessageTooLong",
     "NetDevError",
     "NetDevInfo",
+    "NetDevManager",
     "NetworkMode",
     "NoSuchDevice",
     "PlanError",
     "PortType",
     "Protocol",
     "QueueFull",
+    "Region",
+    "RegionSlice",
     "Request",
     "Timeouts",
     "Unsupported",

@@ -2,6 +2,7 @@
 
 from netdev.backend.contract import Acceptor, Backend, Capabilities, Channel, Device, Inventory, Registration
 from netdev.backend.hooks import hookimpl
+from netdev.backend.matching import find_nic
 from netdev.backend.memory import Memory, address_of
 from netdev.backend.queue import CompletionQueue, CompletionSource
 from netdev.backend.work import Driver, Work
@@ -20,5 +21,6 @@ __all__ = [
     "Registration",
     "Work",
     "address_of",
+    "find_nic",
     "hookimpl",
 ]

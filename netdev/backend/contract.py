@@ -69,6 +69,8 @@ class Channel(ABC):
     breaks the channel at both ends.
     """
 
+    peer: str  # the other end, for messages
+
     @abstractmethod
     def post_send(self, work: Work) -> None:
         """Send the buffer as one message. This may stay unfinished until the peer posts its receive."""

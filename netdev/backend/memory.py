@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_ssize_t, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ def locate(data: Any) -> Memory:
         return _from_tensor(data, error)
     if not view.contiguous:
         raise _scattered(data)
-    if view.format == "O":
+    if "O" in re.sub(":[^:]*:", "", view.format):  # between colons stand the names of fields
         raise InvalidArgument("an array of Python objects holds pointers, not data")
     address = address_of(view)
     flat = view.cast("B") if view.c_contiguous and view.nbytes else _view_at(address, view.nbytes, view)

@@ -1,0 +1,1 @@
+"""Measurements that move real bytes."""

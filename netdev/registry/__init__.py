@@ -1,0 +1,1 @@
+"""Opened devices, shared by key, and what a lease makes on them."""

@@ -1,0 +1,137 @@
+"""Connections and listeners, as programs see them: arguments are checked here, and the backend moves the bytes."""
+
+import operator
+from typing import Any
+
+from netdev.backend.contract import MAX_ADDRESS_BYTES, Acceptor, Channel
+from netdev.backend.memory import locate
+from netdev.backend.queue import CompletionQueue, checked_timeout
+from netdev.backend.work import NO_BUFFER, Request, Work
+from netdev.model.enums import JfcMode
+from netdev.model.errors import DeviceError, InvalidArgument, Unsupported
+from netdev.registry.guard import guarded, reraise
+from netdev.registry.inner import InnerNetDev
+from netdev.registry.region import Region, RegionSlice
+from netdev.registry.resource import Owner, Resource
+
+_MAX_OFFSET = 1 << 63
+
+
+def checked_bytes(what: str, value: object) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidArgument(f"{what} is bytes, not {type(value).__name__}")
+    return bytes(value)
+
+
+class Connection(Resource):
+    """A reliable, ordered link to one peer. Threads may share it.
+
+    Each call posts a request and returns at once. A buffer is any contiguous buffer or host tensor, a region, or a
+    slice of one. Sends and writes take effect in posting order. Closing fails unfinished requests with Closed.
+    """
+
+    def __init__(self, owner: Owner, inner: InnerNetDev, queue: CompletionQueue, channel: Channel) -> None:
+        ends = f"{inner.name} to {channel.peer}"
+        super().__init__(owner, f"connection from {ends}")
+        self.jfc_mode: JfcMode = queue.mode
+        self._inner = inner
+        self._queue = queue
+        self._channel = channel
+        self._send_label = f"send from {ends}"
+        self._recv_label = f"receive on {inner.name} from {channel.peer}"
+        self._write_label = f"write from {ends}"
+        self._read_label = f"read on {inner.name} from {channel.peer}"
+
+    def send(self, data: Any) -> Request:
+        """Send one message. It may not finish until the peer has posted its receive."""
+        work = self._work(self._send_label, data, False)
+        try:
+            self._channel.post_send(work)
+        except Exception as error:
+            reraise(self._send_label, error)
+        return work
+
+    def recv(self, into: Any) -> Request:
+        """Receive the next message; ``wait`` gives its size. A longer one breaks the connection: MessageTooLong."""
+        work = self._work(self._recv_label, into, True)
+        try:
+            self._channel.post_recv(work)
+        except Exception as error:
+            reraise(self._recv_label, error)
+        return work
+
+    def write(self, data: Any, descriptor: bytes, offset: int = 0) -> Request:
+        """Write into a peer's region. Once finished it has landed. A refusal breaks the connection: AccessDenied."""
+        work = self._work(self._write_label, data, False)
+        guarded(work.label, self._channel.post_write, work, *self._target(descriptor, offset))
+        return work
+
+    def read(self, into: Any, descriptor: bytes, offset: int = 0) -> Request:
+        """Fill ``into`` from a peer's region. A refusal breaks the connection: AccessDenied."""
+        work = self._work(self._read_label, into, True)
+        guarded(work.label, self._channel.post_read, work, *self._target(descriptor, offset))
+        return work
+
+    def _work(self, label: str, data: Any, writable: bool) -> Work:
+        if not self._open or self._owner.inherited:
+            self._check_open()
+        try:
+            view = memoryview(data)
+            if "O" not in view.format and not (writable and view.readonly):
+                view = view.cast("B")
+                return Work(self._queue, label, view, len(view))
+        except (TypeError, ValueError, BufferError):
+            pass
+        return self._unusual_work(label, data, writable)
+
+    def _unusual_work(self, label: str, data: Any, writable: bool) -> Work:
+        part = data[:] if isinstance(data, Region) else data
+        if isinstance(part, RegionSlice):
+            memory, registration = part.region._memory, part.region._registration
+            part.region._check_open()
+            start, stop = part.start, part.stop
+            if part.region._inner is not self._inner:  # to this device it is plain memory
+                registration = None
+        else:
+            memory, registration = locate(data), None
+            start, stop = 0, memory.size
+        if writable and memory.readonly:
+            raise InvalidArgument(f"{label}: this {type(data).__name__} is read-only; pass a bytearray or an array")
+        if memory.view is None and registration is None:
+            raise Unsupported(f"{label}: GPU memory must be registered on this device; pass a slice of its region")
+        work = Work(self._queue, label, NO_BUFFER if memory.view is None else memory.view[start:stop], stop - start)
+        work.registration, work.region_offset = registration, start
+        return work
+
+    def _target(self, descriptor: bytes, offset: int) -> tuple[bytes, int]:
+        if not hasattr(offset, "__index__") or not 0 <= offset < _MAX_OFFSET:
+            raise InvalidArgument(f"an offset is a whole number of bytes from 0, not {offset!r}")
+        return checked_bytes("a descriptor", descriptor), operator.index(offset)
+
+    def _release(self) -> None:
+        self._channel.close()
+
+
+class Listener(Resource):
+    """Takes connections from peers that hold its ``address``, which contains a secret. They outlive it."""
+
+    def __init__(self, owner: Owner, inner: InnerNetDev, queue: CompletionQueue, acceptor: Acceptor) -> None:
+        if len(acceptor.address) > MAX_ADDRESS_BYTES:
+            acceptor.close()
+            raise DeviceError(f"the {inner.backend} backend made an address of over {MAX_ADDRESS_BYTES} bytes")
+        super().__init__(owner, f"listener on {inner.name}")
+        self.address: bytes = acceptor.address
+        self._inner = inner
+        self._queue = queue
+        self._acceptor = acceptor
+
+    def accept(self, timeout: float | None = None) -> Connection:
+        """Return the next connection, or raise DeadlineExceeded."""
+        self._check_open()
+        timeout_s = checked_timeout(timeout, self._inner._timeouts.accept)
+        with self._owner.calling():
+            channel = guarded(self._what, self._acceptor.accept, timeout_s)
+            return self._owner.adopt(Connection(self._owner, self._inner, self._queue, channel))
+
+    def _release(self) -> None:
+        self._acceptor.close()

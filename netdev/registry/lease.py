@@ -1,0 +1,82 @@
+"""A lease: one counted use of an opened device."""
+
+from collections.abc import Callable
+from typing import Self
+
+from netdev.backend.queue import CompletionQueue, checked_timeout
+from netdev.model.enums import Access, JfcMode
+from netdev.model.errors import InvalidArgument
+from netdev.model.key import NetDevInfo
+from netdev.registry.connection import Connection, Listener, checked_bytes
+from netdev.registry.guard import guarded, release_all
+from netdev.registry.inner import InnerNetDev
+from netdev.registry.region import Region
+from netdev.registry.resource import Owner
+
+
+class Lease:
+    """What ``NetDevManager.open`` returns. It owns the listeners, connections and regions that it makes."""
+
+    def __init__(self, inner: InnerNetDev, jfc_mode: JfcMode, give_back: Callable[["Lease"], None]) -> None:
+        self.inner = inner
+        self.info: NetDevInfo = inner.info
+        self.jfc_mode = jfc_mode
+        self._give_back = give_back
+        self._owner = Owner(inner.info)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self.closed else ''}lease on {self.info}, {self.jfc_mode.name}>"
+
+    @property
+    def closed(self) -> bool:
+        return self._owner.closed
+
+    def register(self, buffer: object, access: Access = Access.LOCAL) -> Region:
+        """Register a contiguous buffer, or a DLPack or CUDA-array-interface object such as a tensor."""
+        with self._owner.calling():
+            return self._owner.adopt(Region(self._owner, self.inner, buffer, access))
+
+    def listen(self) -> Listener:
+        with self._owner.calling():
+            queue = self.inner.jfc(self.jfc_mode)
+            acceptor = guarded(f"listening on {self.inner.name}", self.inner.rdma_handle.listen, queue)
+            return self._owner.adopt(Listener(self._owner, self.inner, queue, acceptor))
+
+    def connect(self, address: bytes, timeout: float | None = None) -> Connection:
+        """Connect to a listener's address. The peer need not be in ``accept`` yet."""
+        address = checked_bytes("a listener's address", address)
+        timeout_s = checked_timeout(timeout, self.inner._timeouts.connect)
+        with self._owner.calling():
+            queue, device = self.inner.jfc(self.jfc_mode), self.inner.rdma_handle
+            channel = guarded(f"connecting from {self.inner.name}", device.connect, address, queue, timeout_s)
+            return self._owner.adopt(Connection(self._owner, self.inner, queue, channel))
+
+    def poll(self) -> int:
+        """In USER_CTL mode: mark ended requests done, run their callbacks, and return how many. Never blocks.
+
+        All USER_CTL leases of a device share one queue, so each sees the completions of all.
+        """
+        return self._user_queue()._poll()
+
+    def fileno(self) -> int:
+        """In USER_CTL mode: a descriptor that becomes readable when it is time to call ``poll``."""
+        return self._user_queue()._fileno()
+
+    def close(self) -> None:
+        """Close what it made and lower the device's count. Closing again does nothing."""
+        if self._owner.seal():
+            # Regions last, when no request can be using them.
+            release_all(str(self.info), [lambda: self._owner.release_everything(Region), lambda: self._give_back(self)])
+
+    def _user_queue(self) -> CompletionQueue:
+        if self.closed:
+            raise self._owner.closed_error()
+        if self.jfc_mode is not JfcMode.USER_CTL:
+            raise InvalidArgument(f"poll and fileno need a lease in USER_CTL mode; this one is {self.jfc_mode.name}")
+        return self.inner.jfc(JfcMode.USER_CTL)

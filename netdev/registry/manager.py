@@ -1,0 +1,185 @@
+"""NetDevManager: the registry of opened devices."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+from weakref import WeakSet, WeakValueDictionary
+
+from netdev.backend.contract import Backend
+from netdev.backend.loader import Options, load_plugins
+from netdev.config.loading import ConfigLike, load_config
+from netdev.config.values import Config, Timeouts
+from netdev.model.enums import JfcMode
+from netdev.model.errors import BackendUnavailable, Closed, DeadlineExceeded, DeviceError, InvalidArgument, NoSuchDevice
+from netdev.model.key import NetDevInfo
+from netdev.registry.guard import release_all
+from netdev.registry.inner import InnerNetDev
+from netdev.registry.lease import Lease
+from netdev.registry.opening import open_device
+
+
+class _NotOpen(NoSuchDevice, KeyError):
+    __str__ = NoSuchDevice.__str__  # KeyError's would quote the message
+
+
+@dataclass
+class _Entry:
+    inner: InnerNetDev
+    leases: set[Lease] = field(default_factory=set)
+
+
+class NetDevManager:
+    """Opens devices by key and shares them among leases. Threads may share it.
+
+    Each argument beats the environment, which beats the ``config`` file. ``options`` holds each backend's own, by its
+    name. In a forked child the manager is empty, and the leases that it inherited are closed there.
+    """
+
+    def __init__(
+        self,
+        backends: Sequence[str] | None = None,
+        *,
+        config: ConfigLike = None,
+        jfc_mode: JfcMode | str | None = None,
+        timeouts: Timeouts | None = None,
+        options: Options | None = None,
+    ) -> None:
+        self.config: Config = load_config(config, backends=backends, jfc_mode=jfc_mode, timeouts=timeouts)
+        self._plugins = load_plugins(self.config, options)
+        self._closed = False
+        self._start_empty()
+        _MANAGERS.add(self)
+
+    @classmethod
+    def from_config(cls, path: ConfigLike, **arguments: Any) -> Self:
+        return cls(config=path, **arguments)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __contains__(self, info: object) -> bool:
+        return info in self._entries
+
+    def __iter__(self) -> Iterator[NetDevInfo]:
+        """The keys that are open now, in their order."""
+        with self._lock:
+            return iter(sorted(self._entries))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, info: NetDevInfo) -> InnerNetDev:
+        """Return the opened device. This opens nothing, and takes no lease."""
+        if (entry := self._entries.get(info)) is None:
+            raise _NotOpen(f"{info} is not open")
+        return entry.inner
+
+    def ref_count(self, info: NetDevInfo) -> int:
+        entry = self._entries.get(info)
+        return len(entry.leases) if entry else 0
+
+    def backend(self, name: str) -> Backend:
+        """Return this manager's instance of a backend, for what only that backend offers."""
+        plugin = next((plugin for plugin in self._plugins if plugin.name == name), None)
+        if plugin is None or plugin.backend is None:
+            raise BackendUnavailable(f"backend {name}: {plugin.why_not if plugin else 'not installed'}")
+        return plugin.backend
+
+    def open(self, info: NetDevInfo, jfc_mode: JfcMode | str | None = None) -> Lease:
+        """Take a lease on the key's device, opening it if this is the first. A failure registers nothing."""
+        if not isinstance(info, NetDevInfo):
+            raise InvalidArgument(f"a device is opened by a NetDevInfo, not a {type(info).__name__}")
+        mode = self.config.jfc_mode if jfc_mode is None else JfcMode.parse(jfc_mode)
+        if (lease := self._share(info, mode)) is not None:
+            return lease
+        turn = self._turn_of(info)
+        if not turn.acquire(timeout=self.config.timeouts.connect):
+            raise DeadlineExceeded(f"another thread is still opening or closing {info}")
+        try:
+            return self._share(info, mode) or self._open_first(info, mode)
+        finally:
+            turn.release()
+
+    def close(self) -> None:
+        """Close every lease, and so every device, carrying on past a failure."""
+        with self._lock:
+            self._closed = True
+            leases = [lease for entry in self._entries.values() for lease in entry.leases]
+        release_all("the manager", [lease.close for lease in leases])
+
+    def _start_empty(self) -> None:
+        self._lock = threading.RLock()  # guards the two tables; never held while a device opens or closes
+        self._entries: dict[NetDevInfo, _Entry] = {}
+        self._turns: WeakValueDictionary[NetDevInfo, threading.RLock] = WeakValueDictionary()
+
+    def _turn_of(self, info: NetDevInfo) -> "threading.RLock":
+        """The lock under which one key opens and closes. Take it before ``_lock``."""
+        with self._lock:
+            return self._turns.setdefault(info, threading.RLock())
+
+    def _share(self, info: NetDevInfo, mode: JfcMode) -> Lease | None:
+        with self._lock:
+            if self._closed:
+                raise Closed("the manager is closed")
+            if (entry := self._entries.get(info)) is None:
+                return None
+            if not entry.inner.is_valid:
+                raise DeviceError(f"the device of {info} is gone; close its leases before opening it again")
+            return self._lease(entry, mode)
+
+    def _open_first(self, info: NetDevInfo, mode: JfcMode) -> Lease:
+        entry = _Entry(open_device(self._plugins, info, self.config))
+        with self._lock:
+            if not self._closed:
+                self._entries[info] = entry
+                return self._lease(entry, mode)
+        entry.inner._close()
+        raise Closed("the manager is closed")
+
+    def _lease(self, entry: _Entry, mode: JfcMode) -> Lease:
+        lease = Lease(entry.inner, mode, self._give_back)
+        entry.leases.add(lease)
+        return lease
+
+    def _give_back(self, lease: Lease) -> None:
+        with self._lock:
+            entry = self._entries[lease.info]
+            if len(entry.leases) > 1:
+                entry.leases.remove(lease)
+                return
+        with self._turn_of(lease.info):  # so that a new open waits until the old device is gone
+            with self._lock:
+                entry.leases.remove(lease)
+                if entry.leases:
+                    return
+                del self._entries[lease.info]
+            entry.inner._close()
+
+    def _abandon(self) -> None:
+        entries = self._entries
+        self._start_empty()
+        for entry in entries.values():
+            # Never freed here: a destructor would release what the parent still uses, as verbs objects are shared.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
+            for lease in entry.leases:
+                lease._owner.abandon()
+            with suppress(Exception):  # one backend's failure must not leave the other devices live
+                entry.inner._abandon()
+
+
+_MANAGERS: WeakSet[NetDevManager] = WeakSet()
+
+
+def _after_fork() -> None:
+    for manager in list(_MANAGERS):
+        manager._abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)

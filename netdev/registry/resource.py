@@ -1,0 +1,124 @@
+"""What a lease owns, and the book that it keeps of them."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar
+
+from netdev.model.errors import Closed
+from netdev.registry.guard import guarded, release_all
+
+R = TypeVar("R", bound="Resource")
+_CLOSE_S = 30
+
+
+class Resource(ABC):
+    """Closing is harmless the second time, and happens with the lease at the latest."""
+
+    def __init__(self, owner: "Owner", what: str) -> None:
+        self._owner = owner
+        self._what = what
+        self._open = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self.closed else ''}{self._what}>"
+
+    @property
+    def closed(self) -> bool:
+        return not self._open or self._owner.inherited
+
+    def close(self) -> None:
+        self._owner.release(self)
+
+    def _check_open(self) -> None:
+        if self._owner.inherited:
+            raise self._owner.closed_error()
+        if not self._open:
+            raise Closed(f"the {self._what} is closed")
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+
+class Owner:
+    """Closes each of a lease's resources exactly once, and all of them before the device may go."""
+
+    def __init__(self, info: object) -> None:
+        self.closed = False
+        self.inherited = False  # through fork: the resources are the parent's
+        self._info = info
+        self._lock = threading.RLock()
+        self._resources: dict[Resource, None] = {}
+        self._calls = 0  # into the backend, from other threads
+        self._idle: threading.Event | None = None
+
+    def closed_error(self) -> Closed:
+        if self.inherited:
+            return Closed(f"{self._info} was opened before fork, and is the parent's; open it again in this process")
+        return Closed(f"the lease on {self._info} is closed")
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Keep the device open for a call that makes a resource."""
+        with self._lock:
+            if self.closed:
+                raise self.closed_error()
+            self._calls += 1
+        try:
+            yield
+        finally:
+            self._call_ended()
+
+    def adopt(self, resource: R) -> R:
+        with self._lock:
+            if not self.closed:
+                self._resources[resource] = None
+                return resource
+        guarded(resource._what, resource._release)
+        raise self.closed_error()
+
+    def release(self, resource: Resource) -> None:
+        with self._lock:
+            if self.inherited or resource not in self._resources:
+                return
+            del self._resources[resource]
+            resource._open = False
+            self._calls += 1
+        try:
+            guarded(f"closing the {resource._what}", resource._release)
+        finally:
+            self._call_ended()
+
+    def seal(self) -> bool:
+        """Take no more resources. True for the one caller that is then to call ``release_everything``."""
+        with self._lock:
+            first, self.closed = not self.closed, True
+            return first
+
+    def release_everything(self, last: type[Resource]) -> None:
+        with self._lock:
+            resources = sorted(self._resources, key=lambda resource: isinstance(resource, last))
+        try:
+            release_all(str(self._info), [resource.close for resource in resources])
+        finally:
+            with self._lock:
+                self._idle = threading.Event() if self._calls else None
+            if self._idle:
+                self._idle.wait(_CLOSE_S)
+
+    def abandon(self) -> None:
+        self._lock = threading.RLock()
+        self.closed = self.inherited = True
+
+    def _call_ended(self) -> None:
+        with self._lock:
+            self._calls -= 1
+            if self._idle and not self._calls:
+                self._idle.set()

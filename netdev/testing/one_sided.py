@@ -1,0 +1,168 @@
+"""Checks of regions, tokens and one-sided access."""
+
+from netdev.backend.contract import Capabilities
+from netdev.model.enums import Access, JfcMode
+from netdev.model.errors import AccessDenied, ConnectionBroken, InvalidArgument, Unsupported
+from netdev.testing.messages import LARGE
+from netdev.testing.suite import End, check, pattern, raises, require
+
+BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
+
+
+def _one_sided(capabilities: Capabilities) -> bool:
+    return capabilities.one_sided
+
+
+@check(needs=_one_sided)
+def access_needs_no_call_by_the_target(end: End) -> None:
+    connection = end.connect()
+    memory = bytearray(pattern(100_000, 1))
+    descriptor = end.swap(end.dev.register(memory, BOTH).descriptor)
+    expected = pattern(100_000, 1)[:7] + pattern(70_000, 2) + pattern(100_000, 1)[70_007:]
+    for leader_acts in (True, False):
+        if end.leads == leader_acts:
+            require(connection.write(pattern(70_000, 2), descriptor, 7).wait() == 70_000, "wrong size of write")
+            require(connection.write(b"", descriptor).wait() == 0, "wrong size of an empty write")
+            require(connection.read(bytearray(), descriptor).wait() == 0, "wrong size of an empty read")
+            require(connection.read(copy := bytearray(99_997), descriptor, 3).wait() == 99_997, "wrong size of read")
+            require(copy == expected[3:], "a read has the wrong bytes")
+        end.swap()
+    require(memory == expected, "a finished write has not landed")
+
+
+@check(JfcMode.NORMAL, needs=_one_sided)
+def large_accesses_are_whole(end: End) -> None:
+    connection = end.connect()
+    memory = bytearray(LARGE)
+    descriptor = end.swap(end.dev.register(memory, BOTH).descriptor if not end.leads else None)
+    if end.leads:
+        connection.write(pattern(LARGE), descriptor).wait()
+        connection.read(memory, descriptor).wait()
+    end.swap()
+    require(memory == pattern(LARGE), "the bytes are wrong")
+
+
+@check(needs=_one_sided)
+def a_message_finds_earlier_writes_in_place(end: End) -> None:
+    connection = end.connect()
+    size, rounds = 400_000, range(5)
+    memory = bytearray(size * len(rounds))
+    descriptor = end.swap(end.dev.register(memory, BOTH).descriptor)
+    if end.leads:
+        requests = []
+        for number in rounds:
+            requests.append(connection.write(bytes(size), descriptor, number * size))
+            requests.append(connection.write(pattern(size, number), descriptor, number * size))
+            requests.append(connection.send(bytes([number])))
+        for request in reversed(requests):
+            request.wait()
+    else:
+        for number in rounds:
+            connection.recv(bytearray(1)).wait()
+            require(memory[number * size : (number + 1) * size] == pattern(size, number), "a send overtook a write")
+    end.swap()
+
+
+@check(needs=_one_sided)
+def a_write_follows_an_earlier_message(end: End) -> None:
+    connection = end.connect()
+    region = end.dev.register(memory := bytearray(300_000), BOTH)
+    receive = None if end.leads else connection.recv(region[:])
+    descriptor = end.swap(region.descriptor)
+    if end.leads:
+        for request in [connection.send(pattern(300_000)), connection.write(b"last", descriptor, 299_996)]:
+            request.wait()
+    end.swap()
+    if receive:
+        receive.wait()
+        require(memory == pattern(299_996) + b"last", "a write overtook a send")
+
+
+@check(JfcMode.NORMAL, needs=_one_sided)
+def slices_of_a_region_are_buffers(end: End) -> None:
+    connection = end.connect()
+    region = end.dev.register(memory := bytearray(b"abcdefgh" + bytes(12)), BOTH)
+    descriptor = end.swap(region.descriptor)
+    receive = connection.recv(region[8:12])
+    connection.write(region[2:6], descriptor, 12).wait()
+    connection.read(region[16:], descriptor, 4).wait()
+    connection.send(region[1:9][:4]).wait()
+    receive.wait()
+    end.swap()
+    require(memory == b"abcdefgh" + b"bcde" + b"cdef" + b"efgh", "a slice moved the wrong bytes")
+
+
+@check(JfcMode.NORMAL, needs=_one_sided)
+def a_request_outlives_its_region(end: End) -> None:
+    connection = end.connect()
+    with end.dev.register(memory := bytearray(4)) as region:
+        receive = connection.recv(region[:])
+    end.swap()
+    connection.send(b"kept").wait()
+    require(receive.wait() == 4 and memory == b"kept", "closing a region disturbed a request")
+    end.swap()
+
+
+@check(JfcMode.NORMAL, JfcMode.STARS_POLL, needs=_one_sided)
+def a_refused_access_touches_nothing_and_breaks_the_connection(end: End) -> None:
+    cases = [  # the region's rights (None: closed), then the access: whether it writes, its offset and size
+        (Access.REMOTE_READ, True, 0, 8),
+        (Access.REMOTE_WRITE, False, 0, 8),
+        (Access.LOCAL, False, 0, 8),
+        (BOTH, True, 993, 8),
+        (BOTH, False, 1000, 1),
+        (BOTH, True, 0, LARGE),
+        (BOTH, True, 1 << 62, 8),
+        (None, True, 0, 8),
+    ]
+    for access, writes, offset, size in cases:
+        memory = bytearray(b"\x55" * 2000)
+        with end.connect() as connection, end.dev.register(memoryview(memory)[:1000], access or Access.LOCAL) as region:
+            if access is None:
+                region = end.dev.register(memory, BOTH)
+                region.close()
+            descriptor = end.swap(region.descriptor)
+            if end.leads:
+                local = bytearray(size)
+                with raises(AccessDenied):
+                    (connection.write if writes else connection.read)(local, descriptor, offset).wait()
+                require(local == bytes(size), "a refused read returned bytes")
+                with raises(ConnectionBroken):
+                    connection.send(b"after").wait()
+            else:
+                with raises(ConnectionBroken):
+                    connection.recv(bytearray(5)).wait()
+            end.swap()
+        require(memory == b"\x55" * 2000, "a refused write changed memory")
+
+
+@check(JfcMode.NORMAL, needs=_one_sided)
+def a_malformed_descriptor_is_refused_at_once(end: End) -> None:
+    connection = end.connect()
+    descriptor = end.swap(end.dev.register(bytearray(8), BOTH).descriptor)
+    for malformed in (b"", descriptor[:-1], descriptor + b"\0"):
+        with raises(InvalidArgument):
+            connection.write(b"x", malformed)
+    connection.write(b"x", descriptor).wait()
+    end.swap()
+
+
+@check(JfcMode.NORMAL, needs=_one_sided)
+def only_disjoint_regions_share_a_token_id(end: End) -> None:
+    memory = memoryview(bytearray(300))
+    spans = ((0, 100), (100, 200), (50, 150), (0, 100), (200, 210))
+    regions = [end.dev.register(memory[start:stop], BOTH) for start, stop in spans]
+    ids = [region.token_id for region in regions]
+    expected = [0, 0, 2, 3, 0] if end.dev.inner.capabilities.shared_tokens else [0, 1, 2, 3, 4]
+    require([ids.index(token_id) for token_id in ids] == expected, f"the token ids are {ids}")
+    require(len({region.descriptor for region in regions}) == len(spans), "two regions have one descriptor")
+
+
+@check(JfcMode.NORMAL, needs=lambda capabilities: not capabilities.one_sided)
+def one_sided_access_says_that_it_is_unsupported(end: End) -> None:
+    connection = end.connect()
+    with raises(Unsupported):
+        end.dev.register(bytearray(8), BOTH)
+    with raises(Unsupported):
+        connection.write(b"x", b"")
+    end.swap()
