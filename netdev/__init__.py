@@ -3,6 +3,9 @@
 from netdev.backend.work import Request
 from netdev.config.loading import load_config
 from netdev.config.values import Config, Timeouts
+from netdev.discovery.hostfile import dump_host
+from netdev.discovery.live import discover
+from netdev.discovery.sources import load_host, load_hosts
 from netdev.model.enums import Access, JfcMode, NetworkMode, PortType, Protocol
 from netdev.model.errors import (
     AccessDenied,
@@ -62,5 +65,9 @@ __all__ = [
     "Request",
     "Timeouts",
     "Unsupported",
+    "discover",
+    "dump_host",
     "load_config",
+    "load_host",
+    "load_hosts",
 ]

@@ -1,0 +1,1 @@
+"""The live machine, a sysfs tree or a file, to a Host."""

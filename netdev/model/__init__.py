@@ -2,9 +2,13 @@
 
 from netdev.model.host import (
     Cpu,
+    Declared,
     Gid,
     GidType,
     Gpu,
+    GpuLink,
+    GpuLinkEnd,
+    GpuLinkKind,
     Host,
     Interface,
     InterfaceKind,
@@ -21,9 +25,13 @@ from netdev.model.key import Address, parse_address
 __all__ = [
     "Address",
     "Cpu",
+    "Declared",
     "Gid",
     "GidType",
     "Gpu",
+    "GpuLink",
+    "GpuLinkEnd",
+    "GpuLinkKind",
     "Host",
     "Interface",
     "InterfaceKind",

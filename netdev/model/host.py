@@ -50,7 +50,23 @@ class GidType(_Word):
     ROCE_V2 = "RoCE v2"
 
 
-class Cpu(Struct, frozen=True, kw_only=True):
+class GpuLinkKind(_Word):
+    NVLINK = "nvlink"
+    XGMI = "xgmi"
+    C2C = "c2c"
+
+
+class GpuLinkEnd(_Word):
+    GPU = "gpu"
+    SWITCH = "switch"
+    CPU = "cpu"
+
+
+class _Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """The host file's reader ignores unknown keys, but only once it has seen that none is a known one miswritten."""
+
+
+class Cpu(_Part, frozen=True, kw_only=True):
     """A NUMA node."""
 
     numa: int | None = None
@@ -61,7 +77,7 @@ class Cpu(Struct, frozen=True, kw_only=True):
     model: int | None = None
 
 
-class PciFunction(Struct, frozen=True, kw_only=True):
+class PciFunction(_Part, frozen=True, kw_only=True):
     address: str
     parent: str | None = None  # None on a root bus
     numa: int | None = None
@@ -70,15 +86,58 @@ class PciFunction(Struct, frozen=True, kw_only=True):
     width: int | None = None
     max_speed_gts: float | None = None
     max_width: int | None = None
-    acs: bool | None = None
+    acs: bool | None = None  # whether this bridge sends peer-to-peer traffic up to the CPU
+    id: str | None = None  # what references use in place of an address that repeats
+    role: str | None = None  # "switch" for an entry that stands for a whole switch, its ports included
+    vendor: str | None = None
+    device: str | None = None
+    subsystem_vendor: str | None = None
+    subsystem_device: str | None = None
+    driver: str | None = None
+    physical_function: str | None = None  # of an SR-IOV virtual function
+    switch_links: tuple[str, ...] = ()  # the switches that this one reaches directly, beside the tree
+
+    @property
+    def key(self) -> str:
+        """What ``parent`` and every ``pci`` field call this function."""
+        return self.id or self.address
 
 
-class Gpu(Struct, frozen=True, kw_only=True):
+class GpuLink(_Part, frozen=True, kw_only=True):
+    """``count`` links of one kind from a GPU to one place."""
+
+    kind: GpuLinkKind = GpuLinkKind.NVLINK
+    to: GpuLinkEnd = GpuLinkEnd.GPU
+    pci: str | None = None  # of the GPU at the far end
+    count: int = 1
+    speed_mbps: int | None = None  # of each C2C link; the others' follows from the GPU's architecture
+
+
+class Gpu(_Part, frozen=True, kw_only=True):
     index: int  # physical, whatever CUDA_VISIBLE_DEVICES says
     pci: str | None = None
+    visible_index: int | None = None  # what the process that read the machine calls it
+    hidden: bool = False  # from that process, by CUDA_VISIBLE_DEVICES or its like
+    name: str | None = None
+    uuid: str | None = None
+    sm: int | None = None  # NVIDIA's compute capability: 90 is 9.0
+    gcn: str | None = None  # AMD's architecture: "gfx942"
+    gdr: bool | None = None  # GPUDirect RDMA, where it is known apart from the host's
+    links: tuple[GpuLink, ...] = ()
 
 
-class Interface(Struct, frozen=True, kw_only=True):
+class Declared(_Part, frozen=True, kw_only=True):
+    """What a topology file says of a port, whose addresses are then unknown. It can be assigned, but not opened."""
+
+    guid: str | None = None
+    gdr: bool | None = None
+    latency_us: float | None = None
+    collective_offload: bool | None = None
+    max_connections: int | None = None
+    used: bool | None = None  # whether NCCL uses it
+
+
+class Interface(_Part, frozen=True, kw_only=True):
     name: str
     kind: InterfaceKind = InterfaceKind.ETHERNET
     up: bool = True
@@ -89,9 +148,11 @@ class Interface(Struct, frozen=True, kw_only=True):
     master: str | None = None  # the bond or bridge that it is a member of
     parent: str | None = None  # the interface under a VLAN or a macvlan
     mac: str | None = None
+    numa: int | None = None  # of one that has no PCI function
+    declared: Declared | None = None
 
 
-class Route(Struct, frozen=True, kw_only=True):
+class Route(_Part, frozen=True, kw_only=True):
     to: str
     via: str | None = None
     interface: str | None = None  # None for a route that drops its packets
@@ -100,7 +161,7 @@ class Route(Struct, frozen=True, kw_only=True):
     src: str | None = None
 
 
-class Rule(Struct, frozen=True, kw_only=True):
+class Rule(_Part, frozen=True, kw_only=True):
     """A policy rule: packets that match are looked up in ``table``."""
 
     table: int
@@ -110,14 +171,14 @@ class Rule(Struct, frozen=True, kw_only=True):
     interface: str | None = None  # matches sockets that are bound to it
 
 
-class Gid(Struct, frozen=True, kw_only=True):
+class Gid(_Part, frozen=True, kw_only=True):
     index: int
     gid: str
     type: GidType | None = None
     interface: str | None = None
 
 
-class RdmaPort(Struct, frozen=True, kw_only=True):
+class RdmaPort(_Part, frozen=True, kw_only=True):
     device: str
     port: int = 1
     state: PortState = PortState.ACTIVE
@@ -136,9 +197,11 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
     sm_lid: int | None = None
     pkeys: tuple[int, ...] = ()
     fabric: str | None = None  # a user's label: InfiniBand ports with different labels do not reach each other
+    numa: int | None = None  # of one that has no PCI function
+    declared: Declared | None = None
 
 
-class UbPort(Struct, frozen=True, kw_only=True):
+class UbPort(_Part, frozen=True, kw_only=True):
     """A port of Huawei's Unified Bus."""
 
     device: str
@@ -150,7 +213,7 @@ class UbPort(Struct, frozen=True, kw_only=True):
     pci: str | None = None
 
 
-class Host(Struct, frozen=True, kw_only=True):
+class Host(_Part, frozen=True, kw_only=True):
     hostname: str
     host_id: str | None = None
     memlock_bytes: int | None = None  # -1 is unlimited
@@ -164,3 +227,4 @@ class Host(Struct, frozen=True, kw_only=True):
     rules: tuple[Rule, ...] = ()
     rdma_ports: tuple[RdmaPort, ...] = ()
     ub_ports: tuple[UbPort, ...] = ()
+    warnings: tuple[str, ...] = ()  # what its reader could not read, or had to mend

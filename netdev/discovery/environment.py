@@ -1,0 +1,73 @@
+"""The variables that steer device choice. A snapshot holds these and no others, so it is safe to publish."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from netdev.model.host import Gpu
+
+_BY_PREFIX = {
+    "NCCL_": """IB_HCA IB_DISABLE IB_GID_INDEX IB_ADDR_RANGE IB_ADDR_FAMILY IB_ROCE_VERSION_NUM IB_MERGE_NICS
+        IB_MERGE_VFS IB_PKEY SOCKET_IFNAME SOCKET_FAMILY OOB_NET_IFNAME CROSS_NIC TOPO_FILE HOSTID NET NET_PLUGIN
+        NET_GDR_LEVEL NET_GDR_READ NET_GDR_C2C NET_MERGE_LEVEL NET_FORCE_MERGE NETDEVS_POLICY P2P_LEVEL P2P_DISABLE
+        PXN_DISABLE PXN_C2C NVB_DISABLE DMABUF_ENABLE""",
+    "GLOO_": "SOCKET_IFNAME",
+    "TP_": "SOCKET_IFNAME",
+    "UCX_": "NET_DEVICES TLS IB_GID_INDEX IB_ROCE_SUBNETS",
+    "NVSHMEM_": """ENABLE_NIC_PE_MAPPING HCA_LIST HCA_PE_MAPPING HCA_PREFIX IB_GID_INDEX IB_ADDR_RANGE IB_ADDR_FAMILY
+        IB_ROCE_VERSION_NUM BOOTSTRAP_UID_SOCK_IFNAME BOOTSTRAP_UID_SOCK_FAMILY REMOTE_TRANSPORT LIBFABRIC_PROVIDER""",
+    "MC_": "TE_FILTERS CUSTOM_TOPO_JSON GID_INDEX IB_PORT MTU TCP_BIND_ADDRESS",
+    "HCCL_": "IF_IP SOCKET_IFNAME SOCKET_FAMILY",
+    "SGLANG_": "HOST_IP LOCAL_IP_NIC",
+    "VLLM_": "HOST_IP NIXL_SIDE_CHANNEL_HOST GPU_NIC_PCIE_MAPPING NIC_SELECTION_VARS",
+    "FI_": "PROVIDER VERBS_DEVICE_NAME VERBS_IFACE VERBS_GID_IDX TCP_IFACE EFA_IFACE",
+    "NETDEV_": "NICS BACKENDS",
+    "": """HOST_IP CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
+        ASCEND_RT_VISIBLE_DEVICES""",
+}
+_STEERING = frozenset(prefix + name for prefix, names in _BY_PREFIX.items() for name in names.split())
+
+
+def steers(name: str) -> bool:
+    return name in _STEERING
+
+
+def steering_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name].encode(errors="replace").decode() for name in sorted(environ) if steers(name)}
+
+
+def with_visibility(gpus: tuple[Gpu, ...], vendor: str | None, env: Mapping[str, str]) -> tuple[Gpu, ...]:
+    """Return the GPUs with the index that a process under ``env`` knows each by."""
+    if vendor == "0x1002":  # HIP filters again what the runtime under it lets through
+        lists = [env.get("ROCR_VISIBLE_DEVICES"), env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES"))]
+    else:
+        lists = [env.get("ASCEND_RT_VISIBLE_DEVICES" if vendor == "0x19e5" else "CUDA_VISIBLE_DEVICES")]
+    # CUDA counts from the fastest GPU, which is bus order only among GPUs of one model.
+    ordered = len({gpu.name for gpu in gpus}) == 1 or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    visible: list[Gpu] | None = list(gpus) if ordered or lists != [None] else None
+    for text in lists:
+        if text is not None and visible is not None:
+            visible = _selected(visible, text, ordered=ordered)
+    if visible is None:
+        return gpus
+    places = {gpu.index: at for at, gpu in enumerate(visible)}
+    return tuple(replace(gpu, visible_index=places.get(gpu.index), hidden=gpu.index not in places) for gpu in gpus)
+
+
+def _selected(gpus: list[Gpu], text: str, *, ordered: bool) -> list[Gpu] | None:
+    """As in CUDA, the list ends at the first entry that names no GPU. None where its meaning cannot be known."""
+    chosen: list[Gpu] = []
+    for entry in (entry.strip() for entry in text.split(",")):
+        by_number, by_uuid = entry.isdecimal(), entry.startswith("GPU-")
+        if entry.startswith("MIG-") or (by_number and not ordered) or (by_uuid and not all(gpu.uuid for gpu in gpus)):
+            return None
+        if by_number:
+            named = gpus[int(entry[:9]) :][:1]
+        else:
+            named = [gpu for gpu in gpus if by_uuid and (gpu.uuid or "").startswith(entry)]
+        if len(named) != 1:
+            break
+        if named[0] in chosen:
+            return []
+        chosen += named
+    return chosen
