@@ -1,5 +1,6 @@
 """The contract between netdev and a backend. See docs/backends.md."""
 
+from netdev.backend.batch import Block
 from netdev.backend.contract import Acceptor, Backend, Capabilities, Channel, Device, Inventory, Registration
 from netdev.backend.hooks import hookimpl
 from netdev.backend.matching import find_nic
@@ -10,6 +11,7 @@ from netdev.backend.work import Driver, Work
 __all__ = [
     "Acceptor",
     "Backend",
+    "Block",
     "Capabilities",
     "Channel",
     "CompletionQueue",

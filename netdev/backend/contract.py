@@ -6,9 +6,11 @@ be called from any thread.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from netdev.backend.batch import Block, post_in_parts
 from netdev.backend.memory import Memory
 from netdev.backend.queue import CompletionQueue, CompletionSource
 from netdev.backend.work import Work
@@ -86,6 +88,10 @@ class Channel(ABC):
     def post_read(self, work: Work, descriptor: bytes, offset: int) -> None:
         """Fill the buffer from the peer's region, with no call by its program, or fail with AccessDenied."""
         raise Unsupported("this backend has no one-sided read")
+
+    def post_batch(self, work: Work, writes: bool, descriptor: bytes, blocks: Sequence[Block]) -> None:
+        """Write or read ranges of the buffer, and finish with their total size. By default each is posted alone."""
+        post_in_parts(work, self.post_write if writes else self.post_read, descriptor, blocks)
 
     @abstractmethod
     def close(self) -> None:

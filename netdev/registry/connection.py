@@ -1,8 +1,11 @@
 """Connections and listeners, as programs see them: arguments are checked here, and the backend moves the bytes."""
 
 import operator
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
+from netdev.backend.batch import Block
 from netdev.backend.contract import MAX_ADDRESS_BYTES, Acceptor, Channel
 from netdev.backend.memory import locate
 from netdev.backend.queue import CompletionQueue, checked_timeout
@@ -14,6 +17,7 @@ from netdev.registry.inner import InnerNetDev
 from netdev.registry.region import Region, RegionSlice
 from netdev.registry.resource import Owner, Resource
 
+MAX_BLOCKS = 65_536
 _MAX_OFFSET = 1 << 63
 
 
@@ -21,6 +25,20 @@ def checked_bytes(what: str, value: object) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise InvalidArgument(f"{what} is bytes, not {type(value).__name__}")
     return bytes(value)
+
+
+def _checked_blocks(blocks: Iterable[Block], buffer_size: int) -> list[Block]:
+    index = operator.index
+    try:
+        checked = [(index(start), index(offset), index(size)) for start, offset, size in islice(blocks, MAX_BLOCKS + 1)]
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"a block is three whole numbers: local offset, remote offset, size ({error})") from error
+    if len(checked) > MAX_BLOCKS:
+        raise InvalidArgument(f"a batch has {MAX_BLOCKS} blocks at most")
+    for start, offset, size in checked:
+        if not (0 <= start <= start + size <= buffer_size and 0 <= offset < _MAX_OFFSET):
+            raise InvalidArgument(f"block {start, offset, size} is negative, or outside the {buffer_size} local bytes")
+    return checked
 
 
 class Connection(Resource):
@@ -70,6 +88,22 @@ class Connection(Resource):
         """Fill ``into`` from a peer's region. A refusal breaks the connection: AccessDenied."""
         work = self._work(self._read_label, into, True)
         guarded(work.label, self._channel.post_read, work, *self._target(descriptor, offset))
+        return work
+
+    def write_batch(self, data: Any, descriptor: bytes, blocks: Iterable[Block]) -> Request:
+        """Write many ranges as one request. Each block is (offset in ``data``, offset in the peer's region, size).
+
+        If one is refused, those before it may have landed.
+        """
+        return self._batch(self._work(self._write_label, data, False), True, descriptor, blocks)
+
+    def read_batch(self, into: Any, descriptor: bytes, blocks: Iterable[Block]) -> Request:
+        """Read many ranges as one request. Each block is (offset in ``into``, offset in the peer's region, size)."""
+        return self._batch(self._work(self._read_label, into, True), False, descriptor, blocks)
+
+    def _batch(self, work: Work, writes: bool, descriptor: bytes, blocks: Iterable[Block]) -> Request:
+        descriptor = checked_bytes("a descriptor", descriptor)
+        guarded(work.label, self._channel.post_batch, work, writes, descriptor, _checked_blocks(blocks, work.size))
         return work
 
     def _work(self, label: str, data: Any, writable: bool) -> Work:

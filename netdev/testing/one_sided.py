@@ -92,6 +92,28 @@ def slices_of_a_region_are_buffers(end: End) -> None:
     require(memory == b"abcdefgh" + b"bcde" + b"cdef" + b"efgh", "a slice moved the wrong bytes")
 
 
+@check(needs=_one_sided)
+def a_batch_moves_each_of_its_blocks(end: End) -> None:
+    connection = end.connect()
+    memory = bytearray(100 * 1000)
+    descriptor = end.swap(end.dev.register(memory, BOTH).descriptor)
+    blocks = [(number * 1000, number * 37 % 100 * 1000, number * 10) for number in range(100)]
+    source, expected, total = pattern(100 * 1000), bytearray(100 * 1000), sum(size for _, _, size in blocks)
+    for start, offset, size in blocks:
+        expected[offset : offset + size] = source[start : start + size]
+    require(connection.write_batch(source, descriptor, blocks).wait() == total, "wrong size of a batched write")
+    require(connection.write_batch(source, descriptor, []).wait() == 0, "wrong size of an empty batch")
+    copy = bytearray(100 * 1000)
+    in_place = [(offset, offset, size) for _, offset, size in blocks]
+    require(connection.read_batch(end.dev.register(copy), descriptor, in_place).wait() == total, "wrong size of read")
+    end.swap()
+    require(memory == expected == copy, "a batch moved the wrong bytes")
+    if end.leads:
+        with raises(AccessDenied):
+            connection.write_batch(source, descriptor, [(0, 0, 0), (0, len(memory), 1)]).wait()
+    end.swap()
+
+
 @check(JfcMode.NORMAL, needs=_one_sided)
 def a_request_outlives_its_region(end: End) -> None:
     connection = end.connect()

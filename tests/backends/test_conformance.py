@@ -11,6 +11,8 @@ def target(backend, port_type, protocol, addr):
 
 
 TARGETS = {
+    "socket-ipv4": target("socket", "HOST_NET", "TCP", "127.0.0.1"),
+    "socket-ipv6": target("socket", "HOST_NET", "TCP", "::1"),
     "mock-ub": target("mock", "DEV_NET", "UB", "0" * 31 + "9"),
     "mock-rdma": target("mock", "HOST_NET", "RDMA", "192.0.2.1"),
     "mock-tcp": target("mock", "HOST_NET", "TCP", "192.0.2.1"),

@@ -1,0 +1,144 @@
+"""Serving the peer's one-sided accesses, whatever this end's program is doing."""
+
+import socket
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from netdev import Access, ConnectionBroken
+from netdev.backend import Work
+from netdev_socket import wire
+from netdev_socket.messages import Inbox
+from netdev_socket.pump import Link, Pump
+from netdev_socket.reactor import IN, OUT, Reactor
+from netdev_socket.regions import Regions, SocketRegistration
+from netdev_socket.stream import Reader, Views, Writer
+
+_RIGHTS = {wire.WRITE: Access.REMOTE_WRITE, wire.READ: Access.REMOTE_READ}
+_MAX_QUEUED = 64  # buffers of replies; past that, a peer that does not read them is not read from
+
+Steps = Generator[int, None, Any]  # yields the events to await
+
+
+class Responder(Pump):
+    def __init__(self, sock: socket.socket, link: Link, reactor: Reactor, inbox: Inbox, regions: Regions) -> None:
+        super().__init__(sock, link, reactor, driven=False)
+        self._inbox = inbox
+        self._regions = regions
+        self._reader = Reader(sock)
+        self._writer = Writer(sock)
+        self._rest: Views = deque()  # of the write that is arriving
+        self._being_read: set[SocketRegistration] = set()  # regions with bytes in the writer's queue
+        self._being_written: SocketRegistration | None = None
+        self._steps = self._serve()
+
+    def evict(self, region: SocketRegistration) -> None:
+        """The region is closing. An access that is under way cannot be finished, so the connection breaks."""
+        with self.lock:  # no waiter ever sleeps on this one
+            busy = self in region.users
+            if busy:
+                self._link.break_off(ConnectionBroken("a region was closed while the peer was accessing it"))
+        if busy:
+            self._link.kick_all()
+        elif self._dirty:
+            self.kick()
+
+    def _step(self) -> int:
+        events = next(self._steps)
+        return events if self._flush() else events | OUT
+
+    def _serve(self) -> Steps:
+        reader, replies = self._reader, self._writer.views
+        while True:
+            if len(replies) > _MAX_QUEUED:
+                yield from self._drain()
+            while (request := reader.header(wire.REQUEST)) is None:
+                yield IN
+            kind, count, after_messages, descriptor = request
+            wire.check_request(kind, count)
+            blocks = yield from self._read_blocks(count)
+            if self._inbox.delivered < after_messages:
+                yield from self._follow_messages(after_messages)
+            if kind == wire.WRITE and self._being_read:  # earlier reads are to see the bytes as they were
+                yield from self._drain()
+            region = self._regions.get(descriptor)
+            if refusal := self._begin(region, kind, blocks):
+                replies.append(wire.REPLY.pack(refusal, 0))
+                yield from self._drain()
+                raise ConnectionBroken(f"an access by {self._link.peer} was refused, as {refusal}")
+            if kind == wire.WRITE:
+                while not reader.fill(self._rest):
+                    yield IN
+                self._end_write()
+                replies.append(wire.REPLY.pack(wire.DONE, sum(size for _, size in blocks)))
+
+    def _read_blocks(self, count: int) -> Steps:
+        if count == 1:
+            while (block := self._reader.header(wire.BLOCK)) is None:
+                yield IN
+            return [block]
+        table = bytearray(count * wire.BLOCK.size)
+        views = deque([memoryview(table)] if count else [])
+        while not self._reader.fill(views):
+            yield IN
+        return list(wire.BLOCK.iter_unpack(table))
+
+    def _follow_messages(self, count: int) -> Steps:
+        """Let earlier messages land first. One with no receive posted has no place in memory, so need not."""
+        inbox = self._inbox
+        inbox.held_back = self
+        while inbox.delivered < count and inbox.posted:
+            yield 0
+        inbox.held_back = None
+
+    def _begin(
+        self, region: SocketRegistration | None, kind: int, blocks: list[tuple[int, int]]
+    ) -> wire.Refusal | None:
+        """Check an access whole, then aim the reader or the writer at its memory."""
+        if region is None or (view := region.borrow(self)) is None:
+            return wire.Refusal.TOKEN
+        if kind == wire.WRITE:
+            self._being_written = region
+        else:
+            self._being_read.add(region)
+        if _RIGHTS[kind] not in region.access:
+            return wire.Refusal.RIGHT
+        length = len(view)
+        views = []
+        for offset, size in blocks:
+            if offset + size > length:
+                return wire.Refusal.BOUNDS
+            if size:
+                views.append(view[offset : offset + size])
+        if kind == wire.WRITE:
+            self._rest += views
+        else:
+            self._writer.views.append(wire.REPLY.pack(wire.DONE, sum(map(len, views))))
+            self._writer.views += views
+        return None
+
+    def _drain(self) -> Steps:
+        while not self._flush():
+            yield OUT
+
+    def _flush(self) -> bool:
+        if not self._writer.flush():
+            return False
+        self._end_reads()
+        return True
+
+    def _end_reads(self) -> None:
+        while self._being_read:
+            self._being_read.pop().users.discard(self)
+
+    def _end_write(self) -> None:
+        if self._being_written:
+            self._being_written.users.discard(self)
+            self._being_written = None
+
+    def _unfinished(self) -> Iterator[Work]:
+        self._writer.views.clear()
+        self._rest.clear()
+        self._end_reads()
+        self._end_write()
+        return iter(())
