@@ -1,15 +1,21 @@
 """The netdev command. It parses and prints; the logic is in the layers below."""
 
+import logging
 from importlib import import_module
 from typing import Any
 
 import click
 
-from netdev.cli.output import printable
+from netdev.cli.output import printable, warn
 from netdev.model.errors import InvalidArgument, NetDevError
 
 # Each is the ``command`` of the module of its name, imported only when it is asked for.
 COMMANDS = ("show", "backends", "snapshot", "topo", "plan", "env", "exec", "doctor", "bench")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
 
 
 class _Commands(click.Group):
@@ -20,6 +26,9 @@ class _Commands(click.Group):
         return import_module(f"netdev.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("netdev"), _Warnings(logging.WARNING)
+        log.addHandler(handler)
+        ctx.call_on_close(lambda: log.removeHandler(handler))
         try:
             return super().invoke(ctx)
         except NetDevError as error:

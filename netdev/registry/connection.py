@@ -7,11 +7,11 @@ from typing import Any
 
 from netdev.backend.batch import Block
 from netdev.backend.contract import MAX_ADDRESS_BYTES, Acceptor, Channel
-from netdev.backend.memory import locate
+from netdev.backend.memory import Memory, locate
 from netdev.backend.queue import CompletionQueue, checked_timeout
 from netdev.backend.work import NO_BUFFER, Request, Work
 from netdev.model.enums import JfcMode
-from netdev.model.errors import DeviceError, InvalidArgument, Unsupported
+from netdev.model.errors import DeviceError, InvalidArgument, NetDevError, Unsupported
 from netdev.registry.guard import guarded, reraise
 from netdev.registry.inner import InnerNetDev
 from netdev.registry.region import Region, RegionSlice
@@ -25,6 +25,12 @@ def checked_bytes(what: str, value: object) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
         raise InvalidArgument(f"{what} is bytes, not {type(value).__name__}")
     return bytes(value)
+
+
+def _unfit(label: str, memory: Memory) -> NetDevError:
+    if memory.gpu and not memory.readonly:
+        return Unsupported(f"{label}: GPU memory must be registered on this device; pass a slice of its region")
+    return InvalidArgument(f"{label}: the buffer is read-only; pass a bytearray or a writable array")
 
 
 def _checked_blocks(blocks: Iterable[Block], buffer_size: int) -> list[Block]:
@@ -109,6 +115,8 @@ class Connection(Resource):
     def _work(self, label: str, data: Any, writable: bool) -> Work:
         if not self._open or self._owner.inherited:
             self._check_open()
+        if type(data) is RegionSlice:
+            return self._slice_work(label, data, writable)
         try:
             view = memoryview(data)
             if "O" not in view.format and not (writable and view.readonly):
@@ -116,23 +124,22 @@ class Connection(Resource):
                 return Work(self._queue, label, view, len(view))
         except (TypeError, ValueError, BufferError):
             pass
-        return self._unusual_work(label, data, writable)
+        if isinstance(data, Region):
+            return self._slice_work(label, data[:], writable)
+        memory = locate(data)
+        if memory.view is None or (writable and memory.readonly):
+            raise _unfit(label, memory)
+        return Work(self._queue, label, memory.view, memory.size)
 
-    def _unusual_work(self, label: str, data: Any, writable: bool) -> Work:
-        part = data[:] if isinstance(data, Region) else data
-        if isinstance(part, RegionSlice):
-            memory, registration = part.region._memory, part.region._registration
-            part.region._check_open()
-            start, stop = part.start, part.stop
-            if part.region._inner is not self._inner:  # to this device it is plain memory
-                registration = None
-        else:
-            memory, registration = locate(data), None
-            start, stop = 0, memory.size
-        if writable and memory.readonly:
-            raise InvalidArgument(f"{label}: this {type(data).__name__} is read-only; pass a bytearray or an array")
-        if memory.view is None and registration is None:
-            raise Unsupported(f"{label}: GPU memory must be registered on this device; pass a slice of its region")
+    def _slice_work(self, label: str, part: RegionSlice, writable: bool) -> Work:
+        region, start, stop = part.region, part.start, part.stop
+        memory = region._memory
+        # To another device, a region is plain memory.
+        registration = region._registration if region._inner is self._inner else None
+        if not region._open:
+            region._check_open()
+        if (writable and memory.readonly) or (memory.view is None and registration is None):
+            raise _unfit(label, memory)
         work = Work(self._queue, label, NO_BUFFER if memory.view is None else memory.view[start:stop], stop - start)
         work.registration, work.region_offset = registration, start
         return work

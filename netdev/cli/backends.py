@@ -1,0 +1,47 @@
+"""netdev backends"""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from netdev.backend.contract import Capabilities
+from netdev.backend.loader import load_plugins
+from netdev.cli.options import config_option, json_option
+from netdev.cli.output import print_json, print_table
+from netdev.config.values import Config
+from netdev.discovery.live import survey
+
+
+@click.command("backends")
+@config_option
+@json_option
+def command(config: Config, as_json: bool) -> None:
+    """List the backends, and why one is unavailable."""
+    plugins = load_plugins(config)
+    _, failures = survey(plugins)
+    rows = []
+    for plugin in plugins:
+        why = plugin.why_unavailable() or (plugin.name in failures and f"discovery failed: {failures[plugin.name]}")
+        can = plugin.capabilities and _plain(plugin.capabilities)
+        rows.append({"name": plugin.name, "available": not why, "why": why or None, "capabilities": can})
+    if as_json:
+        print_json({"backends": rows})
+    else:
+        print_table(("backend", "protocols", "features", "state"), map(_cells, rows))
+
+
+def _plain(capabilities: Capabilities) -> dict[str, Any]:
+    return {
+        key: [member.name for member in sorted(value, key=lambda member: member.value)]
+        if isinstance(value, frozenset | set)
+        else value
+        for key, value in asdict(capabilities).items()
+    }
+
+
+def _cells(row: dict[str, Any]) -> tuple[str | None, ...]:
+    can = row["capabilities"] or {}
+    features = ", ".join(key.replace("_", "-") for key, value in can.items() if value is True)
+    state = f"unavailable: {row['why']}" if row["why"] else "available"
+    return row["name"], ", ".join(can.get("protocols", ())) or None, features or None, state
