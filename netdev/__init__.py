@@ -31,6 +31,7 @@ from netdev.registry.inner import InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
 from netdev.registry.region import Region, RegionSlice
+from netdev.topology.engine import Topology
 
 __all__ = [
     "Access",
@@ -64,6 +65,7 @@ __all__ = [
     "RegionSlice",
     "Request",
     "Timeouts",
+    "Topology",
     "Unsupported",
     "discover",
     "dump_host",

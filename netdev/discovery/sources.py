@@ -85,9 +85,21 @@ def _file(path: Path) -> list[Host]:
     first = re.search(r"\S", text)
     if first is None:
         raise InputError(f"{path}: the file is empty")
+    if first[0] == "<":
+        return _xml(text, path, name)
     if first[0] not in "{[":
         raise InputError(f"{path}: not a host file, a tar archive, or NCCL, RCCL or hwloc XML")
     return [parse_host(text, path)]
+
+
+def _xml(text: str, path: Path, name: str) -> list[Host]:
+    from netdev.discovery.ncclxml import read_nccl_xml  # late: most programs never read XML
+    from netdev.discovery.xmlfile import parse_xml
+
+    root = parse_xml(text, path)
+    if root.tag == "system":
+        return read_nccl_xml(root, name)
+    raise root.error("is the root of neither NCCL's or RCCL's XML (<system>) nor hwloc's (<topology>)")
 
 
 def _is_archive(path: Path) -> bool:

@@ -1,0 +1,22 @@
+"""A host as a graph, and NCCL's paths through it. See docs/topology.md."""
+
+from netdev.topology.engine import Summary, Topology
+from netdev.topology.layout import layout_key
+from netdev.topology.nodes import CpuNode, GpuNode, Link, LinkKind, NetNode, Node, NodeKind, Path, PathType
+from netdev.topology.rules import PathRules
+
+__all__ = [
+    "CpuNode",
+    "GpuNode",
+    "Link",
+    "LinkKind",
+    "NetNode",
+    "Node",
+    "NodeKind",
+    "Path",
+    "PathRules",
+    "PathType",
+    "Summary",
+    "Topology",
+    "layout_key",
+]

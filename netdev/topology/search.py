@@ -1,0 +1,85 @@
+"""NCCL's path search: from a target outward, in rounds, keeping one best path for each node."""
+
+from netdev.model.host import GpuLinkKind
+from netdev.topology.graph import Graph
+from netdev.topology.nodes import GpuNode, Link, LinkKind, Node, NodeKind, Path, PathType
+
+NO_PATH = Path(PathType.DIS, 0.0, 0)
+
+# A neighbour, the step's type and bandwidth, and the link that leads from the neighbour back.
+_Step = tuple[Node, PathType, float, Link]
+_PLAIN_STEPS = {
+    LinkKind.NVL: PathType.NVL,
+    LinkKind.C2C: PathType.C2C,
+    LinkKind.SYS: PathType.SYS,
+    LinkKind.NET: PathType.LOC,
+}
+
+
+class Search:
+    def __init__(self, graph: Graph, *, through_gpus: bool) -> None:
+        self._here = Path(PathType.LOC, float(graph.figures["local"]), 0)
+        self._found: dict[Node, dict[Node, Path]] = {}
+        self._steps = {
+            node: [
+                (link.target, _step_type(link), link.bandwidth, graph.links[link.target, node, link.kind])
+                for link in node.links
+            ]
+            for node in graph.nodes
+        }
+        # A GPU passes traffic on only by NVLink to another GPU, and an AMD one never does.
+        self._onward: dict[Node, list[_Step]] = {
+            gpu: [step for step in self._steps[gpu] if step[1] is PathType.NVL and step[0].kind is NodeKind.GPU]
+            if through_gpus and not _is_amd(gpu)
+            else []
+            for gpu in graph.gpus
+        }
+
+    def to(self, target: Node) -> dict[Node, Path]:
+        """Return the path to ``target`` from each node that has one."""
+        if (found := self._found.get(target)) is None:
+            found = self._found[target] = self._spread(target)
+        return found
+
+    def _spread(self, target: Node) -> dict[Node, Path]:
+        best = {target: self._here}
+        frontier = {target: None}
+        all_steps, onward = self._steps, self._onward
+        # No path through a GPU beats a direct NVLink, and a full mesh would try every one.
+        meshed = len(onward.get(target, ())) == len(onward) - 1
+        while frontier:
+            improved: dict[Node, None] = {}
+            for node in frontier:
+                path = best[node]
+                kind, bandwidth, hops = path.type, path.bandwidth, path.hops + 1
+                steps = all_steps[node]
+                if hops > 1 and node in onward:
+                    if hops > 2 or (meshed and target in onward):
+                        continue
+                    steps, kind = onward[node], max(kind, PathType.NVB)
+                for far, step_kind, step_bandwidth, back in steps:
+                    new_kind = step_kind if step_kind > kind else kind
+                    new_bandwidth = step_bandwidth if step_bandwidth < bandwidth else bandwidth
+                    old = best.get(far)
+                    if old is not None and (
+                        new_kind > old.type
+                        or (new_kind == old.type and (new_bandwidth, old.hops) <= (old.bandwidth, hops))
+                    ):
+                        continue
+                    best[far] = Path(new_kind, new_bandwidth, hops, back, path)
+                    improved[far] = None
+            frontier = improved
+        return best
+
+
+def _step_type(link: Link) -> PathType:
+    if link.kind in _PLAIN_STEPS:
+        return _PLAIN_STEPS[link.kind]
+    ends = (link.source.kind, link.target.kind)
+    if NodeKind.CPU in ends:
+        return PathType.PHB
+    return PathType.PXB if ends == (NodeKind.PCI, NodeKind.PCI) else PathType.PIX
+
+
+def _is_amd(node: GpuNode) -> bool:
+    return node.gpu.gcn is not None or any(link.kind is GpuLinkKind.XGMI for link in node.gpu.links)

@@ -1,0 +1,174 @@
+"""A Host's devices as NCCL's tree: CPUs, switches without their ports, GPUs, cards and their ports."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import TypeVar
+
+from netdev.discovery.pci import NIC_CLASSES
+from netdev.discovery.stacking import interfaces_of_ports
+from netdev.model.host import Cpu, Host, Interface, PciFunction, RdmaPort, UbPort
+from netdev.topology.nodes import CpuNode, GpuNode, NetNode, Node, NodeKind
+
+N = TypeVar("N", int, float)
+
+
+def grow_tree(host: Host) -> list[CpuNode]:
+    """Return the roots. Their nodes have parents and children, and no links yet."""
+    return _Grower(host).grow()
+
+
+def walk(roots: list[CpuNode] | list[Node]) -> Iterator[Node]:
+    """Depth first, which is the order of NCCL's XML."""
+    stack: list[Node] = list(reversed(roots))
+    while stack:
+        node = stack.pop()
+        yield node
+        stack += reversed(node.children)
+
+
+class _Grower:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.functions: dict[str | None, PciFunction] = {function.key: function for function in host.pci}
+        self.cpus = {cpu.numa: CpuNode(cpu) for cpu in host.cpus}
+        self.switches: dict[str, Node] = {}
+        self.cards: dict[Hashable, Node] = {}
+        self.card_of: dict[str | None, Node] = {}
+        self.tops: list[tuple[Node, int | None]] = []  # with their NUMA nodes
+
+    def grow(self) -> list[CpuNode]:
+        host = self.host
+        gpus = [
+            GpuNode(gpu, self.functions.get(gpu.pci), host.gpudirect if gpu.gdr is None else gpu.gdr)
+            for gpu in host.gpus
+        ]
+        nets = self._nets()
+        gpu_at = {gpu.gpu.pci: gpu for gpu in gpus}
+        with_ports = {net.pci.key for net, _ in nets if net.pci}
+        for function in host.pci:
+            key = function.key
+            if key in gpu_at:
+                self._hang(gpu_at[key], function)
+            if key in with_ports or (key not in gpu_at and (function.class_code or "").startswith(NIC_CLASSES)):
+                self.card_of[key] = self._card(function)
+            elif function.role == "switch" and key not in gpu_at:
+                self._switch(function)
+        self._root(nets)
+        for gpu in gpus:
+            if gpu.pci is None:
+                _adopt(self._cpu(None), gpu)
+        for net, numa in nets:
+            _adopt(self.card_of[net.pci.key] if net.pci else self._placeless_card(numa), net)
+        return list(self.cpus.values())
+
+    def _nets(self) -> list[tuple[NetNode, int | None]]:
+        host = self.host
+        ports_of_device = Counter(port.device for port in host.rdma_ports)
+        nets: list[tuple[NetNode, int | None]] = []
+        taken = set()
+        for port, interface in zip(host.rdma_ports, interfaces_of_ports(host), strict=True):
+            name = port.device if ports_of_device[port.device] == 1 else f"{port.device}:{port.port}"
+            net = NetNode(name, port, self.functions.get(port.pci or (interface.pci if interface else None)))
+            net.gdr = host.gpudirect
+            if interface and interface.name not in taken:
+                taken.add(interface.name)
+                net.interface, net.speed_mbps = interface, port.speed_mbps or interface.speed_mbps
+            nets.append((_as_declared(net, port), port.numa))
+        has_rdma = any(net.up for net, _ in nets)
+        others: list[Interface | UbPort] = [interface for interface in host.interfaces if interface.name not in taken]
+        for device in (*others, *host.ub_ports):
+            name = device.name if isinstance(device, Interface) else device.device
+            net = NetNode(name, device, self.functions.get(device.pci))
+            net.used = net.up and (isinstance(device, UbPort) or not (has_rdma or device.kind == "loopback"))
+            nets.append((_as_declared(net, device), device.numa) if isinstance(device, Interface) else (net, None))
+        return nets
+
+    def _hang(self, node: Node, function: PciFunction) -> None:
+        """Put a node under its switch, and that under its own, climbing two bridges a step as NCCL does."""
+        numa = None
+        while True:
+            port = self.functions.get(function.parent)
+            above = port
+            if port is not None and port.role != "switch":
+                above = self.functions.get(port.parent)
+            else:
+                port = None
+            node.speed_gts, node.width = _fastest(function)
+            if port is not None:
+                speed_gts, width = _fastest(port)
+                node.speed_gts, node.width = _lower(node.speed_gts, speed_gts), _lower(node.width, width)
+            numa = next(
+                (known for known in (function.numa, port.numa if port else None, numa) if known is not None), None
+            )
+            if above is None:
+                self.tops.append((node, numa))
+                return
+            known_switch = above.key in self.switches
+            switch = self.switches.setdefault(above.key, Node(NodeKind.PCI, above.key, above))
+            _adopt(switch, node)
+            if known_switch:
+                return
+            node, function = switch, above
+
+    def _switch(self, function: PciFunction) -> None:
+        if function.key not in self.switches:
+            self.switches[function.key] = Node(NodeKind.PCI, function.key, function)
+            self._hang(self.switches[function.key], function)
+
+    def _card(self, function: PciFunction) -> Node:
+        """The functions of a card, and their virtual functions, share its one link."""
+        function = self.functions.get(function.physical_function, function)
+        parent = self.functions.get(function.parent)
+        identity: Hashable = (function.parent, function.address[:-5])  # a port leads to one card
+        if parent is None or parent.role == "switch":
+            identity = (function.parent, function.address[:-2], function.numa, *_fastest(function))
+        if identity not in self.cards:
+            self.cards[identity] = Node(NodeKind.NIC, function.key, function)
+            self._hang(self.cards[identity], function)
+        return self.cards[identity]
+
+    def _root(self, nets: list[tuple[NetNode, int | None]]) -> None:
+        """Hang the top nodes under their CPUs. An unknown NUMA node is a CPU of its own, unless there is only one."""
+        named = {numa for _, numa in self.tops} | {numa for net, numa in nets if net.pci is None}
+        for unlisted in sorted(numa for numa in named if numa is not None and numa not in self.cpus):
+            self._add_cpu(unlisted)
+        if not self.cpus or (len(self.cpus) > 1 and None not in self.cpus and any(at is None for _, at in self.tops)):
+            self._add_cpu(None)
+        for node, numa in self.tops:
+            _adopt(self._cpu(numa), node)
+
+    def _add_cpu(self, numa: int | None) -> None:
+        like = self.host.cpus[0] if self.host.cpus else Cpu()
+        cpu = Cpu(numa=numa, arch=like.arch, vendor=like.vendor, family=like.family, model=like.model)
+        self.cpus[numa] = CpuNode(cpu)
+
+    def _cpu(self, numa: int | None) -> CpuNode:
+        return self.cpus.get(numa) or next(iter(self.cpus.values()))
+
+    def _placeless_card(self, numa: int | None) -> Node:
+        cpu = self._cpu(numa)
+        if cpu not in self.cards:
+            self.cards[cpu] = Node(NodeKind.NIC, "virtual")
+            _adopt(cpu, self.cards[cpu])
+        return self.cards[cpu]
+
+
+def _as_declared(net: NetNode, device: RdmaPort | Interface) -> NetNode:
+    if device.declared is not None:
+        net.gdr = net.gdr if device.declared.gdr is None else device.declared.gdr
+        net.used = net.used if device.declared.used is None else device.declared.used
+    return net
+
+
+def _adopt(parent: Node, child: Node) -> None:
+    child.parent = parent
+    parent.children.append(child)
+
+
+def _fastest(function: PciFunction) -> tuple[float | None, int | None]:
+    """Not what the link runs at now, where the maximum is known: an idle GPU slows its link."""
+    return function.max_speed_gts or function.speed_gts, function.max_width or function.width
+
+
+def _lower(one: N | None, other: N | None) -> N | None:
+    return min(one, other) if one and other else one or other
