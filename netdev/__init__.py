@@ -1,6 +1,12 @@
 """Find a machine's NICs, pick one for each rank, open it and move bytes."""
 
 from netdev.backend.work import Request
+from netdev.cluster.errors import JobFailed, RanksMissing
+from netdev.cluster.job import Job, join
+from netdev.cluster.ray_store import RayStore
+from netdev.cluster.records import RankInfo
+from netdev.cluster.rendezvous import Rendezvous
+from netdev.cluster.wire import JobHandle
 from netdev.config.loading import load_config
 from netdev.config.values import Config, Timeouts
 from netdev.discovery.hostfile import dump_host
@@ -49,6 +55,9 @@ __all__ = [
     "InputError",
     "InvalidArgument",
     "JfcMode",
+    "Job",
+    "JobFailed",
+    "JobHandle",
     "Lease",
     "Listener",
     "MessageTooLong",
@@ -61,14 +70,19 @@ __all__ = [
     "PortType",
     "Protocol",
     "QueueFull",
+    "RankInfo",
+    "RanksMissing",
+    "RayStore",
     "Region",
     "RegionSlice",
+    "Rendezvous",
     "Request",
     "Timeouts",
     "Topology",
     "Unsupported",
     "discover",
     "dump_host",
+    "join",
     "load_config",
     "load_host",
     "load_hosts",

@@ -1,0 +1,232 @@
+"""``join``, and the Job that it returns."""
+
+import atexit
+import operator
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from time import monotonic
+from typing import Any, Self
+
+from netdev.backend.queue import checked_timeout
+from netdev.cluster.carrier import GRACE_S, MAX_PART_BYTES, Carrier
+from netdev.cluster.errors import JobFailed, ranks_text
+from netdev.cluster.launchers import open_carrier, route_address
+from netdev.cluster.records import RankInfo, introduce, unpack_host
+from netdev.cluster.store import StoreLost
+from netdev.cluster.wire import JobHandle
+from netdev.config.loading import ConfigLike, load_config
+from netdev.config.values import Config
+from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument
+from netdev.model.host import Host
+from netdev.model.key import Address
+from netdev.registry.connection import checked_bytes
+
+DEFAULT_TIMEOUT_S = 300.0
+_CALLS = {b"a": "allgather", b"b": "barrier", b"c": "broadcast", b"j": "join", b"m": "mesh"}
+
+
+def join(
+    rank: int | None = None,
+    world_size: int | None = None,
+    root: str | JobHandle | None = None,
+    *,
+    store: Any = None,
+    comm: Any = None,
+    secret: str | bytes | None = None,
+    route: str | Address | None = None,
+    gpu: int | None = None,
+    config: ConfigLike = None,
+    timeout: float | None = None,
+) -> "Job":
+    """Meet the other ranks, which may start in any order, and return once all have.
+
+    The job rides on one of: ``root``, where rank 0 listens, or a Rendezvous's handle; a torch.distributed ``store``
+    or a RayStore; an mpi4py ``comm``. What is not given comes from the launcher's environment. Connections follow the
+    route to ``route``, by default the root. ``gpu`` is this rank's as the process numbers them, by default its local
+    rank's. ``timeout`` is also the default of the job's calls.
+    """
+    timeout_s = checked_timeout(timeout, DEFAULT_TIMEOUT_S)
+    deadline = monotonic() + timeout_s
+    loaded = load_config(config)
+    towards = None if route is None else route_address(route)
+    carrier = open_carrier(rank, world_size, root, secret, store, comm, deadline)
+    return Job(carrier, loaded, timeout_s, deadline, gpu, towards or carrier.root)
+
+
+class Job:
+    """One rank's part in a job. Every rank makes the same calls in the same order.
+
+    A call that fails or times out on one rank raises JobFailed on all, as do all later calls. Leaving a ``with``
+    block by an exception aborts the job.
+    """
+
+    def __init__(
+        self, carrier: Carrier, config: Config, timeout_s: float, by: float, gpu: int | None, route: Address | None
+    ) -> None:
+        self.rank: int = carrier.rank
+        self.world_size: int = carrier.world_size
+        self._carrier = carrier
+        self._config = config
+        self._timeout_s = timeout_s
+        self._turn = threading.Lock()  # one thread at a time is in the carrier
+        self._failure: JobFailed | None = None
+        self._closed = threading.Event()
+        self._owned = ExitStack()
+        self._on_failure: list[Callable[[JobFailed], None]] = []
+        self._watcher: threading.Thread | None = None
+        _OPEN[self] = None
+        deadlines = iter([by])  # once all are here, reading the hosts gets time of its own
+
+        def allgather(data: bytes) -> list[bytes]:
+            return self._gather(b"j", data, max(next(deadlines, monotonic() + timeout_s) - monotonic(), 0))
+
+        with ExitStack() as stack:
+            stack.push(self)
+            self._roster = introduce(self.rank, allgather, config, gpu, route)
+            stack.pop_all()
+        self.ranks: tuple[RankInfo, ...] = self._roster.ranks
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self._closed.is_set() else ''}job, rank {self.rank} of {self.world_size}>"
+
+    @cached_property
+    def hosts(self) -> tuple[Host, ...]:
+        """Each host as its lowest rank sees it, in the order of those. A container with its own network is one too."""
+        return tuple(unpack_host(packed, rank) for rank, packed in self._roster.packed_hosts.items())
+
+    def allgather(self, data: bytes, timeout: float | None = None) -> list[bytes]:
+        """Return every rank's data, in rank order. The sizes may differ."""
+        return self._gather(b"a", checked_bytes("what is gathered", data), timeout)
+
+    def broadcast(self, data: bytes | None = None, root: int = 0, timeout: float | None = None) -> bytes:
+        """Return rank ``root``'s data. What the other ranks pass is ignored."""
+        root = self._checked_rank(root)
+        own = checked_bytes("what is broadcast", data) if root == self.rank else b""
+        parts = self._gather(b"c", root.to_bytes(4) + own, timeout)
+        if odd := [rank for rank, part in enumerate(parts) if part[:4] != parts[0][:4]]:
+            raise self._fail(JobFailed(f"{ranks_text(odd)} and rank 0 disagree on the root of a broadcast", odd))
+        return parts[root][4:]
+
+    def barrier(self, timeout: float | None = None) -> None:
+        """Return once every rank has called it."""
+        self._gather(b"b", b"", timeout)
+
+    def abort(self, reason: str = "") -> None:
+        """End the job on every rank, from any thread: their calls raise JobFailed with the reason."""
+        if not self._closed.is_set() and self._failure is None:
+            self._fail(JobFailed(f"rank {self.rank} aborted the job{f': {reason}' if reason else ''}", [self.rank]))
+
+    def close(self) -> None:
+        """Leave the job, and close its meshes. This waits for no other rank's program."""
+        if _OPEN.pop(self, False) is False:
+            return
+        self._closed.set()
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join(2 * GRACE_S)
+        if self._turn.locked():
+            self._fail(JobFailed(f"rank {self.rank} closed the job during a call", [self.rank]))
+        idle = self._turn.acquire(timeout=2 * GRACE_S)
+        try:
+            self._carrier.close()
+        finally:
+            if idle:
+                self._turn.release()
+            self._owned.close()
+
+    def _checked_rank(self, rank: int) -> int:
+        if isinstance(rank, bool) or not hasattr(rank, "__index__") or not 0 <= rank < self.world_size:
+            raise InvalidArgument(f"the job has ranks 0 to {self.world_size - 1}, and no {rank!r}")
+        return operator.index(rank)
+
+    def _gather(self, call: bytes, data: bytes, timeout: float | None) -> list[bytes]:
+        timeout_s = checked_timeout(timeout, self._timeout_s)
+        deadline = monotonic() + timeout_s
+        if len(data) > MAX_PART_BYTES:
+            raise InvalidArgument(f"a rank gives a call {MAX_PART_BYTES >> 20} MiB at most; use a connection for more")
+        self._check_live()
+        if not self._turn.acquire(timeout=max(timeout_s, GRACE_S)):
+            raise DeadlineExceeded("another thread is still in a call of this job")
+        try:
+            self._check_live()
+            parts = self._carrier.allgather(call + data, deadline)
+        except JobFailed as failure:
+            self._record(failure)
+            raise
+        except KeyboardInterrupt:  # the rank is now out of step with the others
+            self.abort("interrupted")
+            raise
+        finally:
+            self._turn.release()
+        if len(parts) != self.world_size:
+            raise self._fail(JobFailed(f"a call gave {len(parts)} ranks' data, in a job of {self.world_size}"))
+        if odd := [rank for rank, part in enumerate(parts) if part[:1] != parts[0][:1]]:
+            theirs, first = (_CALLS.get(parts[rank][:1], "something else") for rank in (odd[0], 0))
+            raise self._fail(JobFailed(f"{ranks_text(odd)} called {theirs} while rank 0 called {first}", odd))
+        return [part[1:] for part in parts]
+
+    def _check_live(self) -> None:
+        if self._closed.is_set():
+            raise Closed("the job is closed, or was inherited through fork")
+        if self._failure:
+            raise type(self._failure)(str(self._failure), self._failure.ranks)
+
+    def _fail(self, failure: JobFailed) -> JobFailed:
+        self._carrier.abort(failure)
+        self._record(failure)
+        return failure
+
+    def _record(self, failure: JobFailed) -> None:
+        self._failure = self._failure or failure
+        for callback in list(self._on_failure):
+            callback(self._failure)
+
+    def _watch(self, callback: Callable[[JobFailed], None]) -> None:
+        """Have the job's failure reported even while the program makes no call of it."""
+        self._on_failure.append(callback)
+        if self._watcher is None and self._carrier.threads_may_poll:
+            self._watcher = threading.Thread(target=self._keep_watch, name="netdev-job", daemon=True)
+            self._watcher.start()
+
+    def _keep_watch(self) -> None:
+        interval_s = max(0.2, self.world_size / 2000)  # so that a store gets 2,000 requests a second at most
+        while not self._closed.wait(interval_s) and self._failure is None:
+            if self._turn.acquire(blocking=False):
+                try:
+                    self._carrier.poll()
+                except StoreLost:  # its owner may simply have finished first
+                    return
+                except JobFailed as failure:
+                    self._record(failure)
+                finally:
+                    self._turn.release()
+
+
+_OPEN: dict[Job, None] = {}
+
+
+def _close_all() -> None:
+    for job in list(_OPEN):
+        job.close()
+
+
+def _after_fork() -> None:
+    for job in _OPEN:
+        job._closed = threading.Event()
+        job._closed.set()
+        job._carrier.abandon()
+    _OPEN.clear()
+
+
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_after_fork)

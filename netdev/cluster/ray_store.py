@@ -1,0 +1,58 @@
+"""A store that lives in a Ray actor."""
+
+from typing import Any
+
+from netdev.model.errors import Unsupported
+
+_CALL_S = 120.0  # the first call also waits for the actor to start
+
+
+class _Table:
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else value
+
+    def get(self, key: str) -> bytes:
+        return self._values[key]
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return [self._values[key] for key in keys]
+
+    def add(self, key: str, amount: int) -> int:
+        total = int(self._values.get(key, 0)) + amount
+        self.set(key, str(total))
+        return total
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def compare_set(self, key: str, expected: str, value: str) -> bytes:
+        if self._values.get(key, b"") == expected.encode():
+            self.set(key, value)
+        return self._values.get(key, b"")
+
+    def delete_key(self, key: str) -> None:
+        self._values.pop(key, None)
+
+
+class RayStore:
+    """Make one in the driver and hand it to the tasks or actors, which pass it to ``join`` as ``store``.
+
+    Its actor takes no CPU from the cluster, and ends when the last copy of this object is dropped.
+    """
+
+    def __init__(self) -> None:
+        try:
+            import ray
+        except ImportError as error:
+            raise Unsupported(f"a RayStore needs Ray: {error}") from error
+        self._actor = ray.remote(num_cpus=0)(_Table).remote()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in vars(_Table):
+            raise AttributeError(name)
+        import ray
+
+        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments), timeout=_CALL_S)
