@@ -9,9 +9,10 @@ from netdev.cluster.rendezvous import Rendezvous
 from netdev.cluster.wire import JobHandle
 from netdev.config.loading import load_config
 from netdev.config.values import Config, Timeouts
+from netdev.discovery.files import load_host, load_hosts
 from netdev.discovery.hostfile import dump_host
 from netdev.discovery.live import discover
-from netdev.discovery.sources import load_host, load_hosts
+from netdev.discovery.skeleton import overlay
 from netdev.model.enums import Access, JfcMode, NetworkMode, PortType, Protocol
 from netdev.model.errors import (
     AccessDenied,
@@ -86,4 +87,5 @@ __all__ = [
     "load_config",
     "load_host",
     "load_hosts",
+    "overlay",
 ]

@@ -230,16 +230,15 @@ def _reference(text: str, keys: frozenset[str]) -> Any:
     return key or None
 
 
+def devices_of(host: Host) -> Iterable[Gpu | Interface | RdmaPort | UbPort]:
+    """Return all that can sit on a PCI function."""
+    return (*host.gpus, *host.interfaces, *host.rdma_ports, *host.ub_ports)
+
+
 def _implied_functions(host: Host) -> tuple[PciFunction, ...]:
     """A host that lists no PCI tree may still say which function each device is."""
-    devices: Iterable[Gpu | Interface | RdmaPort | UbPort] = (
-        *host.gpus,
-        *host.interfaces,
-        *host.rdma_ports,
-        *host.ub_ports,
-    )
     addresses: dict[str, None] = {}
-    for device in devices:
+    for device in devices_of(host):
         try:
             addresses[spelling.pci_address(device.pci or "")] = None
         except ValueError:  # none, or a bad one, which is reported with its place later

@@ -17,15 +17,18 @@ from netdev.backend.loader import PLUGIN_FAULTS, Plugin, describe, load_plugins
 from netdev.config.loading import ConfigLike, load_config
 from netdev.discovery.checks import checked
 from netdev.discovery.environment import steering_variables, with_visibility
+from netdev.discovery.files import load_host
 from netdev.discovery.nvml import read_nvml_gpus
+from netdev.discovery.skeleton import overlay
 from netdev.discovery.spelling import pci_address
 from netdev.discovery.sysfs import read_sysfs
 from netdev.discovery.tree import Folder
-from netdev.model.errors import InputError
+from netdev.model.errors import InputError, InvalidArgument
 from netdev.model.host import Host, PciFunction
 
 log = logging.getLogger("netdev")
 _CAP_IPC_LOCK = 14
+_VENDORS_SKELETON = "var/run/nvidia-topologyd/virtualTopology.xml"  # where NCCL looks without NCCL_TOPO_FILE
 
 # What a backend may list, and what tells two entries apart.
 _IDENTITIES: dict[str, Any] = {
@@ -99,7 +102,21 @@ def read_machine(root: Path, environ: Mapping[str, str]) -> Host:
         gpus=with_visibility(host.gpus, vendor, env),
         warnings=(*host.warnings, *warnings),
     )
-    return checked(host, "this machine")
+    return _with_vendors_skeleton(checked(host, "this machine"), root)
+
+
+def _with_vendors_skeleton(host: Host, root: Path) -> Host:
+    """Take the file that NCCL would take, if sysfs shows no switch above any GPU: a real tree says more."""
+    parents = {function.key: function.parent for function in host.pci}
+    if not host.gpus or any(parents.get(parents.get(gpu.pci or "") or "") for gpu in host.gpus):
+        return host
+    named = host.env.get("NCCL_TOPO_FILE", "").strip()
+    if not named and not os.path.isfile(root / _VENDORS_SKELETON):  # noqa: PTH113 (Path's raises if it may not look)
+        return host
+    try:
+        return overlay(host, load_host(named or root / _VENDORS_SKELETON))
+    except InvalidArgument as error:
+        return replace(host, warnings=(*host.warnings, f"NCCL's topology file is not used: {error}"))
 
 
 def _may_lock_any_amount(tree: Folder) -> bool:

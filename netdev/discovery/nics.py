@@ -19,9 +19,13 @@ _DEVICE_TYPES = {
     "vlan": InterfaceKind.VLAN,
     **dict.fromkeys(("vxlan", "geneve", "wireguard", "gretap", "ppp"), InterfaceKind.TUNNEL),
 }
-_STATES = dict(
-    enumerate((PortState.DOWN, PortState.INIT, PortState.ARMED, PortState.ACTIVE, PortState.ACTIVE_DEFER), 1)
-)
+PORT_STATES = {
+    "1": PortState.DOWN,
+    "2": PortState.INIT,
+    "3": PortState.ARMED,
+    "4": PortState.ACTIVE,
+    "5": PortState.ACTIVE_DEFER,
+}
 _LINK_LAYERS = {layer.lower(): layer for layer in LinkLayer}
 _UNKNOWN_SPEEDS = (0xFFFF, 0xFFFFFFFF)  # -1, as older drivers print it
 
@@ -111,12 +115,11 @@ def _ports(tree: Tree, pci: PciReader, device: str, named: dict[str, Interface])
         speed = rate_mbps(tree.text(f"{port}/rate"))
         if under and (place is None or under.kind is InterfaceKind.BOND):
             speed = under.speed_mbps or speed  # a software device's rate is made up, and a bond's is one member's
-        state = re.match("[0-9]", tree.text(f"{port}/state") or "")
         on_subnet = layer is LinkLayer.INFINIBAND
         yield RdmaPort(
             device=device,
             port=number,
-            state=_STATES.get(int(state[0]) if state else 0, PortState.UNKNOWN),
+            state=PORT_STATES.get((tree.text(f"{port}/state") or "")[:1], PortState.UNKNOWN),
             link_layer=layer,
             speed_mbps=speed,
             pci=place or (under.pci if under else None),

@@ -1,6 +1,7 @@
 """The PCI functions that matter to a network: NICs, accelerators and the bridges above them."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -38,6 +39,22 @@ def gpus_by_class(functions: tuple[PciFunction, ...]) -> tuple[Gpu, ...]:
     found = [function for function in functions if is_accelerator(function) and not function.physical_function]
     found.sort(key=lambda function: pci_order(function.address))
     return tuple(Gpu(index=index, pci=function.key) for index, function in enumerate(found))
+
+
+def with_bridges(functions: Sequence[PciFunction], wanted: Callable[[PciFunction], bool]) -> tuple[PciFunction, ...]:
+    """Return the wanted functions and all above them, in the order given."""
+    parents = {function.key: function.parent for function in functions}
+    kept: set[str | None] = {None}
+    for function in filter(wanted, functions):
+        key: str | None = function.key
+        while key is not None and key not in kept:
+            kept.add(key)
+            key = parents[key]
+    return tuple(
+        replace(function, switch_links=tuple(peer for peer in function.switch_links if peer in kept))
+        for function in functions
+        if function.key in kept
+    )
 
 
 class PciReader:

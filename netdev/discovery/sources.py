@@ -1,46 +1,16 @@
-"""Hosts from whatever the user points at. A file is told by its content, not by its name."""
+"""The hosts that a command works on."""
 
-import logging
-import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from netdev.config.files import read_text
+from netdev.config.files import nearest
 from netdev.config.loading import ConfigLike
-from netdev.discovery.hostfile import parse_host
-from netdev.discovery.live import discover
-from netdev.discovery.spelling import natural_order
-from netdev.discovery.sysfs import read_capture
-from netdev.discovery.tree import Archive, Folder
-from netdev.model.errors import InputError
+from netdev.discovery.files import PathLike, load_host, load_hosts
+from netdev.discovery.live import discover, log
+from netdev.discovery.skeleton import overlay
+from netdev.model.errors import InvalidArgument
 from netdev.model.host import Host
 
-log = logging.getLogger("netdev")
-
-MAX_FILE_BYTES = 32 << 20
-PathLike = str | os.PathLike[str]
-_SUFFIX = re.compile(r"\.(json|xml|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
-
-
-def load_hosts(*paths: PathLike) -> list[Host]:
-    """Return the hosts of host files, sysfs trees, NCCL, RCCL or hwloc XML, and folders of them, in order."""
-    hosts = []
-    for path in map(Path, paths):
-        try:
-            hosts += _folder(path) if path.is_dir() else _file(path)
-        except OSError as error:
-            raise InputError(f"{error.filename or path}: {error.strerror}") from error
-    return hosts
-
-
-def load_host(path: PathLike) -> Host:
-    """Return the one host that ``path`` describes."""
-    hosts = load_hosts(path)
-    if len(hosts) != 1:
-        raise InputError(f"{path}: holds {len(hosts)} hosts, where one is needed")
-    return hosts[0]
+__all__ = ["host_from", "hosts_from", "load_host", "load_hosts"]
 
 
 def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
@@ -57,54 +27,18 @@ def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
     return hosts
 
 
-def _folder(path: Path) -> list[Host]:
-    if (path / "sys").is_dir():
-        return [read_capture(Folder(path), path.resolve().name or "localhost")]
-    names = sorted((entry.name for entry in os.scandir(path) if not entry.name.startswith(".")), key=_by_stem)
-    hosts = []
-    for name in names:
-        if _SUFFIX.search(name):
-            hosts += _file(path / name)
-        elif (path / name / "sys").is_dir():
-            hosts += _folder(path / name)
-    if not hosts:
-        hint = "; name the folder above it" if path.name == "sys" else ""
-        raise InputError(f"{path}: holds neither a sys/ folder nor any .json, .xml or .tar file{hint}")
-    return hosts
-
-
-def _by_stem(name: str) -> tuple[object, str]:
-    return natural_order(_SUFFIX.sub("", name)), name
-
-
-def _file(path: Path) -> list[Host]:
-    name = _SUFFIX.sub("", path.name).strip().encode(errors="replace").decode() or "host"
-    if _is_archive(path):
-        return [read_capture(Archive(path), name)]
-    text = read_text(path, MAX_FILE_BYTES)
-    first = re.search(r"\S", text)
-    if first is None:
-        raise InputError(f"{path}: the file is empty")
-    if first[0] == "<":
-        return _xml(text, path, name)
-    if first[0] not in "{[":
-        raise InputError(f"{path}: not a host file, a tar archive, or NCCL, RCCL or hwloc XML")
-    return [parse_host(text, path)]
-
-
-def _xml(text: str, path: Path, name: str) -> list[Host]:
-    from netdev.discovery.ncclxml import read_nccl_xml  # late: most programs never read XML
-    from netdev.discovery.xmlfile import parse_xml
-
-    root = parse_xml(text, path)
-    if root.tag == "system":
-        return read_nccl_xml(root, name)
-    raise root.error("is the root of neither NCCL's or RCCL's XML (<system>) nor hwloc's (<topology>)")
-
-
-def _is_archive(path: Path) -> bool:
-    if not path.is_file():  # a pipe can be read only once
-        return False
-    with path.open("rb", buffering=0) as file:
-        head = file.read(262)
-    return head.startswith(_COMPRESSED) or (head[257:] == b"ustar" and b"\0" in head)
+def host_from(paths: Sequence[PathLike], config: ConfigLike, name: str | None, skeleton: PathLike | None) -> Host:
+    """Return the one host of a command that shows one: the only, or the named, with a skeleton laid over it."""
+    hosts = hosts_from(paths, config)
+    names = [host.hostname for host in hosts]
+    if name is None and len(hosts) > 1:
+        raise InvalidArgument(f"--from gives {len(hosts)} hosts; name one, as in --host {names[0]}")
+    if name is not None and name not in names:
+        raise InvalidArgument(f"--host: there is no host {name!r}; {nearest(name, names)}")
+    host = hosts[0 if name is None else names.index(name)]
+    if skeleton is None:
+        return host
+    laid = overlay(host, load_host(skeleton))
+    for warning in laid.warnings[len(host.warnings) :]:
+        log.warning("%s", warning)
+    return laid

@@ -13,17 +13,23 @@ from netdev.model.errors import InputError
 T = TypeVar("T")
 MAX_DEPTH = 128
 MAX_ELEMENTS = 500_000  # hwloc writes 5,000 for a machine of 1,000 CPUs
+_TAGS_WITH_TEXT = ("indexes", "u64values")
 
 
 class Element:
-    __slots__ = ("attributes", "children", "line", "origin", "tag")
+    __slots__ = ("attributes", "children", "content", "line", "origin", "tag")
 
     def __init__(self, tag: str, attributes: dict[str, str], origin: Path, line: int) -> None:
         self.tag, self.attributes, self.origin, self.line = tag, attributes, origin, line
         self.children: list[Element] = []
+        self.content: list[str] = []
 
     def all(self, tag: str) -> list["Element"]:
         return [child for child in self.children if child.tag == tag]
+
+    def words(self) -> list[str]:
+        """Return the text between its tags, split at spaces."""
+        return "".join(self.content).split()
 
     def text(self, name: str) -> str | None:
         return self.attributes.get(name, "").strip() or None
@@ -51,7 +57,7 @@ def _integer(text: str) -> int:
 
 
 def parse_xml(text: str, origin: Path) -> Element:
-    """Return the root element. Names of tags and attributes are in lower case, and text between tags is dropped."""
+    """Return the root element. Names of tags and attributes are in lower case."""
     document = Element("", {}, origin, 0)
     open_elements = [document]
     count = 0
@@ -66,6 +72,8 @@ def parse_xml(text: str, origin: Path) -> Element:
         open_elements[-1].children.append(element)
         open_elements.append(element)
         count += 1
+        if tag in _TAGS_WITH_TEXT:  # a call for every indent of every file would cost a third of the parse
+            expat.CharacterDataHandler = lambda text: open_elements[-1].content.append(text)
         if len(open_elements) > MAX_DEPTH + 1:
             raise element.error(f"is nested more than {MAX_DEPTH} deep")
         if count > MAX_ELEMENTS:

@@ -1,6 +1,6 @@
 """Topology: the questions that users ask of the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -18,6 +18,7 @@ from netdev.topology.search import Search
 
 N = TypeVar("N", bound=Node)
 NodeLike = Node | int | str
+Chosen = Mapping[Node, str] | Mapping[str, str]
 _FIRST_SM_WITH_NVLS = 90
 
 
@@ -136,6 +137,27 @@ class Topology:
             return True
         on_root_ports = all(node.pci and node.pci.parent and node.numa is not None for node in devices)
         return on_root_ports or len({node.numa for node in devices} - {None}) > 1
+
+    def to_nccl_xml(self) -> str:
+        """Return the XML that NCCL takes as NCCL_TOPO_FILE, or RCCL if the GPUs are AMD's."""
+        from netdev.topology.ncclxml import to_nccl_xml  # late, like the drawings: most programs need none
+
+        return to_nccl_xml(self.host)
+
+    def to_dot(self, chosen: Chosen | None = None) -> str:
+        """Return the graph for Graphviz. ``chosen`` holds the ports to mark, each with a label."""
+        from netdev.topology.dot import to_dot
+
+        return to_dot(self.host.hostname, self.nodes, self._marks(chosen))
+
+    def to_svg(self, chosen: Chosen | None = None) -> str:
+        """Return a self-contained picture. ``chosen`` holds the ports to mark, each with a label."""
+        from netdev.topology.svg import to_svg
+
+        return to_svg(self.host.hostname, self.nodes, self._marks(chosen))
+
+    def _marks(self, chosen: Chosen | None) -> dict[Node, str]:
+        return {self.net(port): label for port, label in (chosen or {}).items()}
 
     def _routing(self, rules: PathRules) -> Routing:
         if (routing := self._routings.get(rules)) is None:

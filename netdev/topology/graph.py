@@ -136,6 +136,8 @@ class Graph:
         if unknown_cpu and (len(self.cpus) > 1 or len(placed) > 1):
             names = [node.name for node in placed if node.kind is not NodeKind.PCI and node.cpu_node is unknown_cpu]
             self._warn("the NUMA node of {} is unknown", names)
+        if len(self.gpus) > 1 and not any(node.gpu.sm or node.gpu.gcn or node.gpu.links for node in self.gpus):
+            self.warnings.append("the GPUs are known only as PCI devices, so any NVLink or xGMI is left out")
         slow = [node.name for node in placed if node.speed_gts not in bandwidths.PCIE_GENERATIONS]
         lane = self.figures["pcie_unknown"]
         self._warn(f"the PCIe speed of {{}} is unknown; taken as {lane:g} GB/s a lane", slow)

@@ -4,7 +4,7 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
-from netdev.model.host import Cpu, Gpu, Interface, PciFunction, RdmaPort, UbPort
+from netdev.model.host import Cpu, Declared, Gpu, Interface, PciFunction, RdmaPort, UbPort
 
 INTEL_P2P_OVERHEAD = 6 / 5  # an Intel CPU cuts GPU-to-GPU traffic into 64-byte packets
 
@@ -117,11 +117,11 @@ class NetNode(Node):
         self.up = device.state == "ACTIVE" if isinstance(device, RdmaPort) else device.up
         self.used = self.up  # by NCCL, which leaves TCP alone where there is RDMA
         self.gdr: bool | None = False  # None where unknown, which counts as yes
-        declared = None if isinstance(device, UbPort) else device.declared
-        self.guid = (self.port and self.port.guid) or (declared and declared.guid)
-        self.latency_us = declared and declared.latency_us
-        self.collective_offload = declared and declared.collective_offload
-        self.max_connections = declared and declared.max_connections
+        declared = (None if isinstance(device, UbPort) else device.declared) or Declared()
+        self.guid = (self.port.guid if self.port else None) or declared.guid
+        self.latency_us = declared.latency_us
+        self.collective_offload = declared.collective_offload
+        self.max_connections = declared.max_connections
 
 
 class Link(Struct, eq=False):

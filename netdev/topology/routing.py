@@ -7,7 +7,7 @@ from typing import TypeVar
 from netdev.topology.graph import Graph
 from netdev.topology.nodes import CpuNode, GpuNode, LinkKind, NetNode, Node, Path, PathType
 from netdev.topology.rules import PathRules, parse_level
-from netdev.topology.search import NO_PATH, Search
+from netdev.topology.search import Search
 
 N = TypeVar("N", bound=Node)
 _CHANNELS = 64
@@ -16,7 +16,8 @@ _FIRST_SM_WITH_GDR_READS = 80
 
 class Routing:
     def __init__(self, graph: Graph, search: Search, rules: PathRules) -> None:
-        self._graph, self._to, self._rules = graph, search.to, rules
+        self._graph, self._rules = graph, rules
+        self.found = search.path
         few_on_amd = graph.cpus[0].cpu.vendor == "AuthenticAMD" and len(graph.gpus) <= 2
         stock_level = PathType.SYS if few_on_amd else PathType.PXB
         self._p2p_level = stock_level if rules.p2p_level is None else parse_level(rules.p2p_level)
@@ -37,9 +38,6 @@ class Routing:
             inward = self._table.inward.get(source)
             return inward[target] if inward else self._without_gdr(target, source, source, target)
         return self.found(source, target)
-
-    def found(self, source: Node, target: Node) -> Path:
-        return self._to(target).get(source, NO_PATH)
 
     def local_nets(self, gpu: GpuNode) -> list[NetNode]:
         return self._table.picks(gpu)

@@ -24,6 +24,7 @@ class Search:
             node: [
                 (link.target, _step_type(link), link.bandwidth, graph.links[link.target, node, link.kind])
                 for link in node.links
+                if link.target.kind is not NodeKind.NET  # a port leads nowhere, and a host may have thousands
             ]
             for node in graph.nodes
         }
@@ -35,11 +36,14 @@ class Search:
             for gpu in graph.gpus
         }
 
-    def to(self, target: Node) -> dict[Node, Path]:
-        """Return the path to ``target`` from each node that has one."""
+    def path(self, source: Node, target: Node) -> Path:
         if (found := self._found.get(target)) is None:
             found = self._found[target] = self._spread(target)
-        return found
+        if (path := found.get(source)) is None and source.kind is NodeKind.NET:
+            link = source.links[0]
+            if rest := found.get(link.target):
+                return Path(rest.type, min(rest.bandwidth, link.bandwidth), rest.hops + 1, link, rest)
+        return path or NO_PATH
 
     def _spread(self, target: Node) -> dict[Node, Path]:
         best = {target: self._here}

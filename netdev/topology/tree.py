@@ -148,7 +148,7 @@ class _Grower:
     def _placeless_card(self, numa: int | None) -> Node:
         cpu = self._cpu(numa)
         if cpu not in self.cards:
-            self.cards[cpu] = Node(NodeKind.NIC, "virtual")
+            self.cards[cpu] = Node(NodeKind.NIC, "without PCI")
             _adopt(cpu, self.cards[cpu])
         return self.cards[cpu]
 

@@ -1,0 +1,74 @@
+"""netdev topo"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.output import console, print_json, warn
+from netdev.cli.snapshot import host_option, skeleton_option
+from netdev.config.values import Config
+from netdev.discovery.sources import host_from
+from netdev.model.errors import InvalidArgument
+from netdev.topology import Node, PathRules, Topology
+from netdev.topology.report import check_size, report
+
+FORMATS = ("text", "json", "nccl-xml", "dot", "svg")
+
+
+@click.command()
+@from_option
+@host_option
+@skeleton_option
+@click.option("--format", "form", type=click.Choice(FORMATS, case_sensitive=False), help="By default text.")
+@click.option(
+    "--nccl", "as_nccl", is_flag=True, help="Show paths as NCCL routes them, under the host's NCCL_* variables."
+)
+@click.option("--gdr-level", metavar="LEVEL", help="As NCCL_NET_GDR_LEVEL: PIX, PXB, PHB, SYS, ... Implies --nccl.")
+@click.option("--p2p-level", metavar="LEVEL", help="As NCCL_P2P_LEVEL. Implies --nccl.")
+@click.option("--all", "every_port", is_flag=True, help="Give every interface a row of the matrix.")
+@config_option
+@json_option
+def command(
+    sources: tuple[Path, ...],
+    name: str | None,
+    skeleton: Path | None,
+    form: str | None,
+    as_nccl: bool,
+    gdr_level: str | None,
+    p2p_level: str | None,
+    every_port: bool,
+    config: Config,
+    as_json: bool,
+) -> None:
+    """Show how every GPU reaches every NIC, and how fast."""
+    if as_json and form not in (None, "json"):
+        raise InvalidArgument(f"--json and --format {form} ask for different outputs")
+    host = host_from(sources, config, name, skeleton)
+    rules = PathRules.from_env(host.env)
+    rules = replace(rules, gdr_level=gdr_level or rules.gdr_level, p2p_level=p2p_level or rules.p2p_level)
+    topology = Topology(host, config)
+    for warning in topology.warnings:
+        warn(warning)
+    if form == "nccl-xml":
+        click.echo(topology.to_nccl_xml(), nl=False)
+        return
+    check_size(topology)
+    marks, uses = _chosen(topology, config)
+    if as_json or form == "json":
+        print_json(report(topology, rules, marks))
+    elif form in ("dot", "svg"):
+        drawing = topology.to_dot(marks) if form == "dot" else topology.to_svg(marks)
+        click.echo(drawing.encode(), nl=False)  # UTF-8, whatever the terminal's encoding
+    else:
+        from netdev.topology.terminal import TerminalView  # late: it brings rich
+
+        out = console()
+        view = TerminalView(topology, rules, marks, uses, width=out.width, ascii_only=out.options.ascii_only)
+        for line in view.lines(as_nccl=as_nccl or bool(gdr_level or p2p_level), every_port=every_port):
+            out.print(line, soft_wrap=True)
+
+
+def _chosen(topology: Topology, config: Config) -> tuple[dict[Node, str], dict[Node, list[Node]]]:
+    return {}, {}
