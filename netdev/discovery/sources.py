@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from netdev.config.files import nearest
 from netdev.config.loading import ConfigLike
-from netdev.discovery.files import PathLike, load_host, load_hosts
+from netdev.discovery.files import MAX_FILE_BYTES, PathLike, load_host, load_hosts
 from netdev.discovery.live import discover, log
 from netdev.discovery.skeleton import overlay
 from netdev.model.errors import InvalidArgument
 from netdev.model.host import Host
 
-__all__ = ["host_from", "hosts_from", "load_host", "load_hosts"]
+__all__ = ["MAX_FILE_BYTES", "PathLike", "host_from", "hosts_from", "load_host", "load_hosts"]
 
 
 def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
