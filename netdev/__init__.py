@@ -1,5 +1,8 @@
 """Find a machine's NICs, pick one for each rank, open it and move bytes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from netdev.backend.work import Request
 from netdev.cluster.errors import JobFailed, RanksMissing
 from netdev.cluster.job import Job, join
@@ -40,10 +43,29 @@ from netdev.registry.manager import NetDevManager
 from netdev.registry.region import Region, RegionSlice
 from netdev.topology.engine import Topology
 
+if TYPE_CHECKING:
+    from netdev.planning.api import plan, select
+    from netdev.planning.doctor.api import doctor
+    from netdev.planning.doctor.findings import Finding, Report, Severity
+    from netdev.planning.exports.api import env
+    from netdev.planning.nics import Fabric
+    from netdev.planning.values import Choice, HostPlan, Plan
+
+# Imported at first use, so that a program pays only for the layers that it calls.
+_LATE = {
+    "planning.api": ("plan", "select"),
+    "planning.doctor.api": ("doctor",),
+    "planning.doctor.findings": ("Finding", "Report", "Severity"),
+    "planning.exports.api": ("env",),
+    "planning.nics": ("Fabric",),
+    "planning.values": ("Choice", "HostPlan", "Plan"),
+}
+
 __all__ = [
     "Access",
     "AccessDenied",
     "BackendUnavailable",
+    "Choice",
     "Closed",
     "Config",
     "ConnectFailed",
@@ -51,7 +73,10 @@ __all__ = [
     "ConnectionBroken",
     "DeadlineExceeded",
     "DeviceError",
+    "Fabric",
+    "Finding",
     "Host",
+    "HostPlan",
     "InnerNetDev",
     "InputError",
     "InvalidArgument",
@@ -67,6 +92,7 @@ __all__ = [
     "NetDevManager",
     "NetworkMode",
     "NoSuchDevice",
+    "Plan",
     "PlanError",
     "PortType",
     "Protocol",
@@ -77,15 +103,34 @@ __all__ = [
     "Region",
     "RegionSlice",
     "Rendezvous",
+    "Report",
     "Request",
+    "Severity",
     "Timeouts",
     "Topology",
     "Unsupported",
     "discover",
+    "doctor",
     "dump_host",
+    "env",
     "join",
     "load_config",
     "load_host",
     "load_hosts",
     "overlay",
+    "plan",
+    "select",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LATE.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"netdev.{module}"), name))
+        raise AttributeError(f"module 'netdev' has no attribute {name!r}")

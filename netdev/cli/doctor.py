@@ -1,0 +1,53 @@
+"""netdev doctor"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.output import print_json, warn
+from netdev.cli.plan import nics_option, peer_option, print_wrapped, ranks_option
+from netdev.discovery.sources import hosts_from
+from netdev.planning.api import wishes_of
+from netdev.planning.doctor.api import examine
+from netdev.planning.doctor.findings import Finding, Report, Severity
+from netdev.planning.wording import counted, listed
+
+
+@click.command()
+@from_option
+@peer_option
+@ranks_option
+@nics_option
+@config_option
+@json_option
+def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """Find the faults of a host, and the differences between hosts. No packet is sent."""
+    wishes = wishes_of(**options)
+    hosts = hosts_from(sources, wishes.config)
+    report = examine(hosts, wishes)
+    for failure in report.skipped:
+        warn(failure)
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        _print(report, len(hosts))
+    raise SystemExit(0 if report.ok else 1)
+
+
+def print_finding(finding: Finding) -> None:
+    place = ", ".join(part for part in (listed(finding.hosts), finding.device) if part)
+    print_wrapped(f"{finding.severity}: {finding.code}" + (f" ({place})" if place else ""))
+    print_wrapped(finding.message, indent=2)
+    print_wrapped(f"Fix: {finding.fix}", indent=2)
+    click.echo()
+
+
+def _print(report: Report, hosts: int) -> None:
+    for finding in report.findings:
+        print_finding(finding)
+    for text in report.unknown:
+        print_wrapped(f"unknown: {text}")
+    errors, warnings = (sum(item.severity is level for item in report.findings) for level in list(Severity)[:2])
+    click.echo(f"{counted(hosts, 'host')}: {counted(errors, 'error')}, {counted(warnings, 'warning')}")

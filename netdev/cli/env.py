@@ -1,0 +1,42 @@
+"""netdev env"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from netdev.cli.options import json_option
+from netdev.cli.output import print_json, warn
+from netdev.cli.plan import plan_options
+from netdev.discovery.sources import hosts_from
+from netdev.planning.api import wishes_of
+from netdev.planning.exports.api import export
+from netdev.planning.launch import Launch, read_launch
+
+local_rank_option = click.option(
+    "--local-rank", type=int, metavar="N", help="For one rank; by default the launcher's, or else the whole host."
+)
+
+
+@click.command()
+@click.argument("frameworks", metavar="FRAMEWORK...", nargs=-1, required=True)
+@local_rank_option
+@plan_options
+@json_option
+def command(
+    frameworks: tuple[str, ...], local_rank: int | None, sources: tuple[Path, ...], as_json: bool, **options: Any
+) -> None:
+    """Print the plan as shell exports for the first host.
+
+    FRAMEWORK is nccl, rccl, hccl, gloo, ucx, nixl, nvshmem, libfabric, mooncake, sglang, vllm, or a plugin's.
+    """
+    wishes = wishes_of(**options)
+    hosts = hosts_from(sources, wishes.config)
+    exports = export(frameworks, hosts, wishes, local_rank, Launch() if sources else read_launch(os.environ))
+    for warning in exports.warnings:
+        warn(warning)
+    if as_json:
+        print_json(exports.variables)
+    else:
+        click.echo(exports.as_shell({**hosts[0].env, **os.environ}), color=True)  # or click would strip escapes

@@ -1,0 +1,54 @@
+"""netdev exec"""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from netdev.cli.env import local_rank_option
+from netdev.cli.output import printable, warn
+from netdev.cli.plan import plan_options
+from netdev.discovery.sources import hosts_from
+from netdev.planning.api import wishes_of
+from netdev.planning.exports.api import export
+from netdev.planning.launch import bind_to, read_launch
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--framework", "-f", "frameworks", multiple=True, metavar="NAME", help="Set only this one's variables.")
+@click.option("--keep", is_flag=True, help="Leave variables that are already set as they are.")
+@click.option("--bind", is_flag=True, help="Run on the CPUs near the rank's GPU.")
+@local_rank_option
+@plan_options
+@click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    frameworks: tuple[str, ...],
+    keep: bool,
+    bind: bool,
+    local_rank: int | None,
+    sources: tuple[Path, ...],
+    arguments: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Run a command with the plan's variables set.
+
+    The local rank comes from torchrun, MPI or Slurm. The command takes this process's place, so signals and the exit
+    status are its own.
+    """
+    wishes = wishes_of(**options)
+    exports = export(
+        frameworks or None, hosts_from(sources, wishes.config), wishes, local_rank, read_launch(os.environ)
+    )
+    environment, changes = exports.applied_to(os.environ, keep=keep)
+    unbound = bind_to(exports.rank.cpus if exports.rank else None) if bind else None
+    for warning in (*exports.warnings, *changes, *([unbound] if unbound else [])):
+        warn(warning)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(arguments[0], arguments, environment)
+    except (OSError, ValueError) as error:
+        click.echo(printable(f"netdev: cannot run {arguments[0]!r}: {getattr(error, 'strerror', error)}"), err=True)
+        raise SystemExit(126 if isinstance(error, PermissionError) else 127) from None

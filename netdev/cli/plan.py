@@ -1,0 +1,80 @@
+"""netdev plan"""
+
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.output import print_json, print_table, printable, warn
+from netdev.discovery.sources import hosts_from
+from netdev.planning.api import wishes_of
+from netdev.planning.planner import make_plan
+from netdev.planning.values import Choice, HostPlan
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+peer_option = click.option("--peer", metavar="ADDR", help="An IP address that must be reached, such as the job's root.")
+ranks_option = click.option("--ranks", type=int, metavar="N", help="Ranks on each host; by default one for each GPU.")
+nics_option = click.option(
+    "--nics", metavar="FILTER", help="NICs to use, as NCCL lists them ([^][=]NAME[:PORT],...) or by CIDR."
+)
+require_option = click.option("--require", metavar="rdma", help="Fail, and do not fall back to TCP.")
+
+
+def plan_options(function: F) -> F:
+    """Add --from, and the options that ``wishes_of`` takes."""
+    for option in (config_option, require_option, nics_option, ranks_option, peer_option, from_option):
+        function = option(function)
+    return function
+
+
+def print_wrapped(text: str, indent: int = 0) -> None:
+    """Print a sentence within 80 columns, without breaking a name or a command's option."""
+    first, rest = " " * indent, " " * (indent or 2)
+    click.echo(textwrap.fill(printable(text), 80, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False))
+
+
+@click.command()
+@plan_options
+@json_option
+def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """Choose a device for each rank, and say why."""
+    wishes = wishes_of(**options)
+    plan = make_plan(hosts_from(sources, wishes.config), wishes)
+    for warning in plan.warnings:
+        warn(warning)
+    if as_json:
+        print_json(plan.to_dict())
+        return
+    print_wrapped(f"Fabric: {plan.fabric}; {plan.why}")
+    for host in plan.hosts:
+        _print_host(host)
+
+
+def _print_host(plan: HostPlan) -> None:
+    control = plan.control
+    where = " ".join(str(part) for part in (control.interface, control.addr) if part) or "none"
+    click.echo()
+    print_wrapped(f"{plan.host.hostname}: control address {where} ({control.why})")
+    columns = ("rank", "GPU", "NIC", "address", "GID", "path", "GB/s", "CPUs")
+    print_table(columns, [row for choice in plan.ranks for row in _rows(choice)])
+    reasons: dict[str, list[str]] = {}
+    for choice in plan.ranks:
+        fallback = f"; falls back to {choice.fallbacks[0].label}" if len(plan.ranks) == 1 and choice.fallbacks else ""
+        reasons.setdefault(choice.why + fallback, []).append(str(choice.rank))
+    for why, ranks in reasons.items():
+        print_wrapped(f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)}: {why}")
+    rejected: dict[str, list[str]] = {}
+    for item in plan.rejected:
+        rejected.setdefault(item.why, []).append(item.label)
+    for why, labels in rejected.items():
+        print_wrapped(f"not used: {', '.join(labels)}{': each' if len(labels) > 1 else ''} {why}")
+
+
+def _rows(choice: Choice) -> list[tuple[object, ...]]:
+    rate = None if choice.bandwidth is None else f"{choice.bandwidth:.3g}"
+    first = (choice.rank, choice.gpu, choice.label, choice.addr, choice.gid_index, choice.path, rate, choice.cpus)
+    return [first, *(("", "", f"+{item.label}", item.addr, item.gid_index, item.path, "", "") for item in choice.extra)]

@@ -1,0 +1,39 @@
+"""netdev show"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.output import print_json, print_table, warn
+from netdev.cli.plan import nics_option, peer_option
+from netdev.discovery.sources import hosts_from
+from netdev.planning.api import wishes_of
+from netdev.planning.listing import list_nics
+
+
+@click.command()
+@from_option
+@peer_option
+@nics_option
+@config_option
+@json_option
+def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """List every NIC, usable or not, and why."""
+    wishes = wishes_of(**options)
+    hosts = [list_nics(host, wishes) for host in hosts_from(sources, wishes.config)]
+    for host in hosts:
+        if host["why_no_plan"]:
+            warn(host["why_no_plan"])
+    if as_json:
+        print_json({"hosts": hosts})
+        return
+    for host in hosts:
+        print_table(("NIC", "kind", "Gb/s", "address", "usable", "why"), map(_row, host["nics"]), host["hostname"])
+
+
+def _row(nic: dict[str, Any]) -> tuple[object, ...]:
+    name = nic["nic"] if nic["port"] is None else f"{nic['nic']}:{nic['port']}"
+    speed = f"{nic['speed_mbps'] / 1000:g}" if nic["speed_mbps"] else None
+    return name, nic["kind"], speed, next(iter(nic["addresses"]), None), "yes" if nic["usable"] else "no", nic["why"]

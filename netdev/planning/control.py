@@ -1,0 +1,127 @@
+"""The control address: where a host's ranks listen and meet. Never the hostname's address, never a resolver's route."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from netdev.model.errors import PlanError
+from netdev.model.key import Address
+from netdev.planning.addresses import Network, address_of, network_order
+from netdev.planning.nics import Survey
+from netdev.planning.reach import Terminal, find_rails, sends_to
+from netdev.planning.routing import Hop
+from netdev.planning.values import Control
+
+
+class Pick(NamedTuple):
+    terminal: Terminal | None
+    why: str
+
+    @property
+    def control(self) -> Control:
+        if self.terminal is None:
+            return Control(interface=None, addr=None, why=self.why)
+        return Control(interface=self.terminal.nic.name, addr=self.terminal.end.addr, why=self.why)
+
+
+def choose_controls(offers: dict[Survey, list[Terminal]], peer: Address | None) -> list[Pick]:
+    """Return each host's control address. The route to a peer is a fact, and so need not be among the offers."""
+    ranked = {survey: sorted(terminals, key=_merit) for survey, terminals in offers.items()}
+    if peer is not None:
+        return [_towards(survey, peer) if survey.addresses_known else _best(ranked[survey]) for survey in ranked]
+    if len(ranked) > 1:
+        real = [[terminal for terminal in row if not terminal.nic.last_resort] for row in ranked.values()]
+        if picks := _shared_subnet(real) or _routed(real) or _shared_subnet(list(ranked.values())):
+            return picks
+    return [_best(row) for row in ranked.values()]
+
+
+def _merit(terminal: Terminal) -> tuple[object, ...]:
+    nic, defaults = terminal.nic, terminal.survey.router.default_interfaces
+    return (
+        nic.is_loopback,
+        terminal.end.link_local,
+        nic.last_resort is not None,
+        defaults.index(nic.name) if nic.name in defaults else len(defaults),
+        terminal.end.addr is not None and terminal.end.addr.version != terminal.survey.family,
+        -nic.counted_mbps,
+    )
+
+
+def _best(ranked: Sequence[Terminal]) -> Pick:
+    if not ranked:
+        return Pick(None, "no interface is known to be up with an address")
+    best = ranked[0]
+    if best.nic.last_resort:
+        return Pick(best, f"{best.nic.last_resort}, since nothing better is there")
+    if best.nic.name in best.survey.router.default_interfaces:
+        return Pick(best, "has the default route")
+    return Pick(best, "the best real interface; none has a default route")
+
+
+def _distinct(terminals: Sequence[Terminal]) -> bool:
+    return len({terminal.end.addr for terminal in terminals}) == len(terminals)
+
+
+def _shared_subnet(rows: list[list[Terminal]]) -> list[Pick]:
+    on: dict[Network, dict[Survey, tuple[int, Terminal]]] = defaultdict(dict)
+    for row in rows:
+        for place, terminal in enumerate(row):
+            if terminal.end.subnet and not terminal.nic.is_loopback and not terminal.end.link_local:
+                on[terminal.end.subnet].setdefault(terminal.survey, (place, terminal))
+    shared = [
+        (sum(place for place, _ in members.values()), network_order(subnet), subnet)
+        for subnet, members in on.items()
+        if len(members) == len(rows) and _distinct([terminal for _, terminal in members.values()])
+    ]
+    if not shared:
+        return []
+    *_, subnet = min(shared)
+    return [Pick(terminal, f"all hosts are on {subnet}") for _, terminal in on[subnet].values()]
+
+
+def _routed(rows: list[list[Terminal]]) -> list[Pick]:
+    """Return addresses that routes join, as those of hosts in different racks."""
+    routable = [terminal for row in rows for terminal in row if terminal.is_routed and not terminal.end.link_local]
+    rails = find_rails(routable)
+    for rail in dict.fromkeys(rails[terminal] for terminal in rows[0] if terminal in rails):
+        if len(rail.hosts) == len(rows):
+            firsts = [next(terminal for terminal in row if rails.get(terminal) is rail) for row in rows]
+            if _distinct(firsts):
+                return [Pick(terminal, "has routes to the other hosts, which share no subnet") for terminal in firsts]
+    return []
+
+
+def _towards(survey: Survey, peer: Address) -> Pick:
+    bare, scope = address_of(str(peer)), getattr(peer, "scope_id", None)
+    usable = (nic for nic in survey.interfaces.values() if not nic.flaw)
+    own = sorted((Terminal(survey, nic, end) for nic in usable for end in nic.endpoints if end.addr), key=_merit)
+    if scope and bare.is_link_local and scope in survey.interfaces:
+        own = [terminal for terminal in own if terminal.nic.name == scope]
+    own = [terminal for terminal in own if terminal.end.addr and terminal.end.addr.version == bare.version]
+    for terminal in own:
+        if terminal.end.addr == bare:
+            return Pick(terminal, f"the peer {bare} is this host")
+    hops = survey.router.lookup(bare)
+    if bare.is_link_local:  # every interface has this route
+        hops = [hop for terminal in own for hop in hops if hop.interface == terminal.nic.name]
+    for hop in hops[:1]:
+        if source := _source(own, hop, bare):
+            through = f" via {hop.via}" if hop.via else ""
+            return Pick(source, f"the route to {bare} is {hop.to}{through} on {hop.interface}")
+    for terminal in own:
+        if sends_to(terminal, bare):
+            return Pick(terminal, f"a policy rule routes from it to {bare}")
+    raise PlanError(f"{survey.host.hostname} has no route to the peer {bare}")
+
+
+def _source(own: list[Terminal], hop: Hop, peer: Address) -> Terminal | None:
+    """Return the address that the kernel would send from. An unnumbered interface borrows another's."""
+
+    def fit(terminal: Terminal) -> tuple[bool, ...]:
+        end = terminal.end
+        near = end.subnet is not None and (hop.via or peer) in end.subnet
+        return end.addr != hop.src, end.link_local != peer.is_link_local, terminal.nic.name != hop.interface, not near
+
+    fitting = (item for item in own if item.end.addr and item.end.addr.is_loopback == peer.is_loopback)
+    return min(fitting, key=fit, default=None)

@@ -1,0 +1,1 @@
+"""Faults that can be seen without sending a packet."""

@@ -1,0 +1,234 @@
+"""Rules that compare hosts, by what their devices are for and never by their names. Each blames the odd host."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from netdev.model.key import Address
+from netdev.planning.doctor.checkup import Checkup, Site
+from netdev.planning.doctor.findings import Finding, Severity
+from netdev.planning.nics import Fabric, Nic
+from netdev.planning.reach import Rail, Terminal, network_text
+from netdev.planning.wording import counted, listed, speed_text
+
+T = TypeVar("T")
+
+
+def _members(checkup: Checkup) -> list[Site]:
+    """The hosts that have the main fabric. The others have one finding already."""
+    return [site for site in checkup.sites if site.pool in checkup.wiring.terminals]
+
+
+def transport_mismatch(checkup: Checkup) -> Iterator[Finding]:
+    fabric, having = checkup.fabric, _members(checkup)
+    left_out = (site for site in checkup.sites if site.pool not in checkup.wiring.terminals)
+    lacking = [site for site in left_out if site.pool not in checkup.stranded]
+    if fabric is Fabric.TCP or not lacking:
+        return
+    if 2 * len(having) < len(lacking):
+        for site in having:
+            yield site.finding(
+                "transport-mismatch",
+                Severity.ERROR,
+                "",
+                f"has {fabric}, which {counted(len(lacking), 'host')} cannot use; ranks that choose alone would hang",
+                "leave the host out of the job, or set its variables from a plan of all hosts (netdev env --from)",
+            )
+        return
+    for site in lacking:
+        ports = [nic for nic in site.survey.ports if nic.fabric is fabric]
+        reasons = listed(f"{nic.label} {site.pool.rejected[nic]}" for nic in ports) or f"it has only {site.plan.fabric}"
+        yield site.finding(
+            "transport-mismatch",
+            Severity.ERROR,
+            ports,
+            f"cannot use {fabric}, as {counted(len(having), 'other host')} can: {reasons}",
+            f"repair its {fabric} ports (driver, /dev/infiniband, cables) or leave it out; until then all hosts must "
+            "fall back together, as netdev env --from makes them",
+        )
+
+
+def rail_mismatch(checkup: Checkup) -> Iterator[Finding]:
+    wiring, sites = checkup.wiring, _members(checkup)
+    if len(sites) < 2:
+        return
+    cut_off = set(wiring.cut_off())
+    rails = dict.fromkeys(wiring.rails[terminal] for site in sites for terminal in site.meant)
+    main = [rail for rail in rails if 2 * len(rail.hosts) > len(sites)]
+    for site in sites:
+        missed = [rail for rail in main if site.survey not in rail.hosts]
+
+        def is_astray(terminal: Terminal, missed: list[Rail] = missed) -> bool:
+            span = wiring.span(terminal)
+            if checkup.fabric is Fabric.TCP:  # a host may well have an interface for something else
+                return 2 * span <= len(sites) and bool(missed)
+            return span == 1 or (2 * span <= len(sites) and bool(main))
+
+        stray = site.meant if site.pool in cut_off else list(filter(is_astray, site.meant))
+        if stray and site.pool not in cut_off and _is_explained(site, stray, sites):
+            continue
+        if stray:
+            yield _rail_finding(site, stray, missed, max(map(wiring.span, stray)), len(sites))
+
+
+def _is_explained(site: Site, stray: list[Terminal], sites: list[Site]) -> bool:
+    """Of two hosts, the one whose NIC has lost its only peer is not at fault."""
+    if len(sites) != 2:
+        return False
+    own, other = (sum(nic.flaw is not None for nic in item.survey.ports) for item in (site, sites[site is sites[0]]))
+    return other - own >= len(stray)
+
+
+def _rail_finding(site: Site, stray: list[Terminal], missed: list[Rail], span: int, hosts: int) -> Finding:
+    where = listed(f"{terminal.nic.label} ({network_text(terminal)})" for terminal in stray)
+    reach = "no other host" if span == 1 else f"only {span - 1} of the {hosts - 1} other hosts"
+    others = listed(network_text(rail.members[0]) for rail in missed)
+    if stray[0].is_routed:
+        fix = f"give {stray[0].end.interface} an address on the other hosts' rail, or add routes both ways through it"
+    else:
+        fix = "cable it to the other hosts' fabric, or have the subnet manager make it a full member of their partition"
+    message = f"{where} can reach {reach}" + (f"; most hosts are on {others}, and this one is not" if others else "")
+    return site.finding("rail-mismatch", Severity.ERROR, [terminal.nic for terminal in stray], message, fix)
+
+
+def duplicate_address(checkup: Checkup) -> Iterator[Finding]:
+    chosen: dict[Address, dict[Site, str]] = defaultdict(dict)
+    by_default: dict[Address, dict[Site, str]] = defaultdict(dict)
+    for site in checkup.sites:
+        for terminal in site.meant if site.uses_rdma else site.chosen:
+            # A link-local address needs to be unique only on its link; InfiniBand's GIDs are made from GUIDs.
+            if terminal.end.addr and not (terminal.end.link_local and terminal.is_routed):
+                chosen[terminal.end.addr][site] = terminal.nic.name
+        if (control := site.plan.control).addr and control.interface:
+            chosen[control.addr][site] = control.interface
+        for name in site.survey.router.default_interfaces[:1]:
+            nic = site.survey.interfaces.get(name or "")
+            if nic and not nic.last_resort and (addr := nic.endpoints[0].addr):
+                by_default[addr][site] = nic.name
+    # The planner steers around such a clash, but a rank that chooses alone would not. On all hosts, it is a NAT.
+    chosen |= {addr: sites for addr, sites in by_default.items() if 1 < len(sites) < len(checkup.sites)}
+    for addr, holders in chosen.items():
+        if len(holders) > 1 and not addr.is_loopback:
+            yield Finding(
+                code="duplicate-address",
+                severity=Severity.ERROR,
+                hosts=tuple(site.host.hostname for site in holders),
+                device=next(iter(holders.values())),
+                message=f"{addr} is on {listed(f'{name} of {site.host.hostname}' for site, name in holders.items())}",
+                fix="give each host its own address (or GUID, for a cloned InfiniBand function); containers on a "
+                "private bridge need the host's network (--network host)",
+            )
+
+
+def _usual(values: Iterable[T], size: Callable[[T], Any]) -> T:
+    """Return the commonest value. Of two as common the larger is taken: faults take things away."""
+    counts = Counter(values)
+    return max(counts, key=lambda value: (counts[value], size(value)))
+
+
+def mtu_mismatch(checkup: Checkup) -> Iterator[Finding]:
+    rails: dict[Hashable, list[tuple[Site, Terminal]]] = defaultdict(list)
+    for site in _members(checkup) if checkup.wiring.rails else ():
+        for terminal in site.pool.candidates if site.uses_rdma else site.chosen:
+            # TCP finds the smallest MTU across a router by itself.
+            rail = checkup.wiring.rails[terminal] if site.uses_rdma else terminal.end.subnet
+            rails[rail] += [(site, terminal)] if rail else []
+    odd: dict[Site, dict[Nic, str]] = defaultdict(dict)
+    for members in rails.values():
+        for what, measure in (("an active MTU", _active_mtu), ("an interface MTU", _interface_mtu)):
+            known = [(site, item.nic, mtu) for site, item in members if (mtu := measure(item))]
+            if len({site for site, _, _ in known}) > 1:
+                usual = _usual((mtu for _, _, mtu in known), int)
+                for site, nic, mtu in (entry for entry in known if entry[2] != usual):
+                    odd[site].setdefault(nic, f"{nic.label} has {what} of {mtu}, and others on its rail {usual}")
+    for site, nics in odd.items():
+        first = next(iter(nics))
+        if first.fabric is Fabric.INFINIBAND or first.interface is None:
+            fix = "set one MTU for the partition in the subnet manager, and check the switch port's"
+        else:
+            fix = f"set one MTU on the whole rail, switches too (ip link set {first.interface.name} mtu N)"
+        yield site.finding("mtu-mismatch", Severity.WARNING, [*nics], listed(nics.values(), 2), fix)
+
+
+def _active_mtu(terminal: Terminal) -> int | None:
+    return terminal.nic.rdma.mtu if terminal.nic.rdma else None
+
+
+def _interface_mtu(terminal: Terminal) -> int | None:
+    nic = terminal.survey.interfaces.get(terminal.end.interface or "")
+    return nic.interface.mtu if nic and nic.interface else None
+
+
+class _Difference(NamedTuple):
+    site: Site
+    own: str
+    usual: str
+    fix: str
+    nics: tuple[Nic, ...] = ()
+
+
+def host_differs(checkup: Checkup) -> Iterator[Finding]:
+    nics = {site: site.survey.ports if checkup.fabric is not Fabric.TCP else _wired(site) for site in _members(checkup)}
+    if len(nics) < 2:
+        return
+    gpus = {site: site.host.gpus for site in nics}
+    kinds = {site: [f"{nic.fabric} NIC" for nic in row] for site, row in nics.items()}
+    found: dict[Site, list[_Difference]] = defaultdict(list)
+    for difference in (
+        *_miscounted({site: ["GPU"] * len(row) for site, row in gpus.items()}, "GPU"),
+        *_miscounted(kinds, "NIC"),
+        *_unlike(nics, "runs at", _working_speed, speed_text, "check the cable, the transceiver and the switch port"),
+        *_unlike(nics, "has firmware", _firmware, str, "flash the firmware that the others have"),
+    ):
+        found[difference.site].append(difference)
+    for site, own, usual in _substitutes({site: [gpu.name for gpu in row] for site, row in gpus.items()}):
+        found[site].append(_Difference(site, listed(own), listed(usual), "use GPUs of one model"))
+    for site, differences in found.items():
+        yield site.finding(
+            "host-differs",
+            Severity.WARNING,
+            [nic for item in differences for nic in item.nics],
+            "; ".join(f"{item.own}, where others have {item.usual}" for item in differences),
+            "; ".join(item.fix for item in differences) + "; or leave the host out",
+        )
+
+
+def _wired(site: Site) -> list[Nic]:
+    """Without RDMA, the interfaces that lead to other hosts, or would but for a fault."""
+    return list({item.nic.wire: item.nic for item in (*site.meant, *site.pool.candidates, *site.pool.spare)}.values())
+
+
+def _working_speed(nic: Nic) -> int | None:
+    return nic.speed_mbps if nic.flaw is None else None  # a port that is down reports a made-up rate
+
+
+def _firmware(nic: Nic) -> str | None:
+    return nic.rdma.firmware if nic.rdma else None
+
+
+def _miscounted(parts: dict[Site, list[str]], noun: str) -> Iterator[_Difference]:
+    def text(row: Iterable[str]) -> str:
+        return " and ".join(counted(count, kind) for kind, count in Counter(row).items()) or f"no {noun}"
+
+    usual = _usual((tuple(sorted(row)) for row in parts.values()), len)
+    for site, row in parts.items():
+        if tuple(sorted(row)) != usual:
+            yield _Difference(site, text(row), text(usual), f"look in lspci and dmesg for a {noun} that was lost")
+
+
+def _unlike(
+    nics: dict[Site, list[Nic]], verb: str, measure: Callable[[Nic], Any], show: Callable[[Any], str], fix: str
+) -> Iterator[_Difference]:
+    for site, own, usual in _substitutes({site: [*map(measure, row)] for site, row in nics.items()}):
+        odd = tuple(nic for nic in nics[site] if measure(nic) in own)
+        evidence = f"{listed(nic.label for nic in odd)} {verb} {listed(map(show, own))}"
+        yield _Difference(site, evidence, listed(map(show, usual)), fix, odd)
+
+
+def _substitutes(values: dict[Site, list[Any]]) -> Iterator[tuple[Site, list[Any], list[Any]]]:
+    """Yield the hosts that have values in place of the usual ones. To lack a value, or not to know it, is not that."""
+    known = {site: tuple(sorted(filter(None, row))) for site, row in values.items()}
+    usual = Counter(_usual([row for row in known.values() if row] or [()], lambda row: (len(row), row)))
+    for site, row in known.items():
+        if (more := Counter(row) - usual) and (fewer := usual - Counter(row)):
+            yield site, [*more], [*fewer]

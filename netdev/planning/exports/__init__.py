@@ -1,0 +1,1 @@
+"""One decision, in each framework's own syntax and scope."""

@@ -1,0 +1,63 @@
+"""What ``netdev show`` lists: every NIC of a host, usable or not, and why."""
+
+from typing import Any
+
+from netdev.model.errors import PlanError
+from netdev.model.host import Host, Interface
+from netdev.planning.nics import Fabric, Nic, Survey
+from netdev.planning.planner import Wishes, make_plan
+from netdev.planning.values import HostPlan
+from netdev.planning.wording import listed
+
+
+def list_nics(host: Host, wishes: Wishes) -> dict[str, Any]:
+    """Return one host's NICs. A host that cannot be planned is still listed, with the reason."""
+    plan, problem = None, None
+    try:
+        plan = make_plan([host], wishes).hosts[0]
+    except PlanError as error:
+        problem = str(error)
+    survey = Survey(host)
+    functions = {function.key: function for function in host.pci}
+    uses = _uses(plan) if plan else {}
+    rows = []
+    for nic in survey.nics:
+        function = functions.get(nic.pci or "")
+        own = nic.interface if nic.fabric is Fabric.TCP else nic.rdma
+        rows.append(
+            {
+                "nic": nic.name,
+                "port": nic.port,
+                "protocol": nic.fabric.protocol.name,
+                "kind": (own.kind if isinstance(own, Interface) else nic.fabric).value,
+                "usable": nic.flaw is None,
+                "why": nic.why_unusable or uses.get((nic.name, nic.port)) or _why_usable(nic),
+                "addresses": list(dict.fromkeys(str(end.addr) for end in nic.endpoints if end.addr is not None)),
+                "speed_mbps": nic.speed_mbps,
+                "mtu": own.mtu if own else None,
+                "pci": function.address if function else nic.pci,
+                "numa": function.numa if function else None,
+            }
+        )
+    return {"hostname": host.hostname, "nics": rows, "why_no_plan": problem}
+
+
+def _uses(plan: HostPlan) -> dict[tuple[str | None, int | None], str]:
+    jobs: dict[tuple[str | None, int | None], list[str]] = {}
+    for device in plan.devices:
+        key = device.nic, device.port
+        ranks = [choice.rank for choice in plan.ranks if key in [(own.nic, own.port) for own in choice.devices]]
+        jobs[key] = [f"chosen for rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}" if ranks else "for a hidden GPU"]
+        if device.interface and device.port is not None:
+            jobs.setdefault((device.interface, None), []).append(f"the interface of {device.label}")
+    if plan.control.interface:
+        jobs.setdefault((plan.control.interface, None), []).append("holds the control address")
+    for item in plan.rejected:
+        jobs.setdefault((item.nic, item.port), []).append(item.why)
+    return {key: "; ".join(texts) for key, texts in jobs.items()}
+
+
+def _why_usable(nic: Nic) -> str:
+    if nic.endpoints[0].addr is None:
+        return "is known only by its place, and cannot be opened"
+    return "is up, with an address" if nic.fabric is Fabric.TCP else "is active, with an address"

@@ -1,0 +1,180 @@
+"""Which NICs of different hosts reach each other, and the rails that they form. No packet is sent."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from netdev.model.host import RdmaPort
+from netdev.model.key import Address
+from netdev.planning.addresses import Network, subnet_of
+from netdev.planning.nics import Endpoint, Fabric, Nic, Survey
+
+T = TypeVar("T", bound=Hashable)
+_FULL_MEMBER = 0x8000  # the top bit of a partition key
+
+
+class Terminal(Struct, frozen=True, eq=False):
+    """One end of a possible connection: a NIC of a host, at one of its addresses."""
+
+    survey: Survey
+    nic: Nic
+    end: Endpoint
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether IP routes decide what it reaches."""
+        return self.end.subnet is not None
+
+
+class Segment(NamedTuple):
+    """What tells the network of a port from another, routes aside. None is unknown, and fits anything."""
+
+    label: str | None = None
+    prefix: int | None = None
+    manager: int | None = None
+    partitions: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, terminal: Terminal) -> "Segment":
+        port: RdmaPort | None = terminal.nic.rdma
+        if port is None or terminal.nic.fabric is not Fabric.INFINIBAND:
+            return cls(port.fabric if port else None)
+        prefix = None if terminal.end.addr is None else int(terminal.end.addr) >> 64
+        partitions = frozenset(key for key in port.pkeys if key % _FULL_MEMBER)
+        return cls(port.fabric, prefix, port.sm_lid or None, partitions)
+
+    def joins(self, other: "Segment") -> bool:
+        if any(None not in pair and pair[0] != pair[1] for pair in zip(self[:3], other[:3], strict=True)):
+            return False
+        # Two limited members of a partition do not reach each other.
+        return not (self.partitions and other.partitions) or any(
+            ours % _FULL_MEMBER == theirs % _FULL_MEMBER and (ours | theirs) & _FULL_MEMBER
+            for ours in self.partitions
+            for theirs in other.partitions
+        )
+
+    def __str__(self) -> str:
+        facts = (
+            self.label and f"fabric {self.label!r}",
+            self.prefix and f"subnet prefix {self.prefix:#018x}",
+            self.manager and f"subnet manager LID {self.manager}",
+            self.partitions and "partitions " + " ".join(f"{key:#06x}" for key in sorted(self.partitions)),
+        )
+        return ", ".join(str(fact) for fact in facts if fact) or "an unnamed fabric"
+
+
+def sends_to(terminal: Terminal, peer: Address) -> bool:
+    """Say whether a packet from this address to the peer leaves through the NIC's own interface."""
+    end = terminal.end
+    if end.addr is None or end.addr.version != peer.version or end.link_local != peer.is_link_local:
+        return False
+    tied = terminal.nic.fabric is Fabric.ROCE or end.link_local
+    hops = terminal.survey.router.lookup(peer, end.addr, end.interface if tied else None)
+    # RoCE v1 has no IP header, and so passes no router.
+    return any(hop.interface == end.interface and not (hop.via and end.roce_v1) for hop in hops)
+
+
+def reaches(one: Terminal, other: Terminal) -> bool:
+    """Say whether two NICs of different hosts reach each other. What is not known does not tell them apart."""
+    if one.nic.fabric is not other.nic.fabric or not Segment.of(one).joins(Segment.of(other)):
+        return False
+    if not (one.is_routed and other.is_routed):
+        return True
+    assert one.end.addr is not None
+    assert other.end.addr is not None
+    return (
+        one.end.roce_v1 == other.end.roce_v1
+        and not one.end.addr.is_loopback
+        and sends_to(one, other.end.addr)
+        and sends_to(other, one.end.addr)
+    )
+
+
+class Rail:
+    """NICs that reach each other, directly or by way of others among them."""
+
+    def __init__(self, members: list[Terminal]) -> None:
+        self.members = members
+        self.hosts = {member.survey for member in members}
+
+
+def find_rails(terminals: Sequence[Terminal]) -> dict[Terminal, Rail]:
+    """Return the rail of each terminal of one fabric, in time that grows with their number and not with the pairs."""
+    edges = []
+    for senders, receivers in _likely_pairs(terminals):
+        for sender in senders:
+            others = (other for other in receivers if other.survey is not sender.survey)
+            if partner := next((other for other in others if reaches(sender, other)), None):
+                edges.append((sender, partner))
+    return {member: rail for rail in map(Rail, components(terminals, edges)) for member in rail.members}
+
+
+def components(nodes: Iterable[T], edges: Iterable[tuple[T, T]]) -> list[list[T]]:
+    """Return the connected groups of nodes, all in the order given."""
+    leader = {node: node for node in nodes}
+
+    def find(node: T) -> T:
+        while leader[node] != node:
+            leader[node] = leader[leader[node]]
+            node = leader[node]
+        return node
+
+    for one, other in edges:
+        leader[find(one)] = find(other)
+    groups = defaultdict(list)
+    for node in leader:
+        groups[find(node)].append(node)
+    return list(groups.values())
+
+
+def _likely_pairs(terminals: Sequence[Terminal]) -> Iterator[tuple[list[Terminal], list[Terminal]]]:
+    """Yield pairs of groups in which each sender reaches each receiver, unless a narrower route says otherwise."""
+    alike = defaultdict(list)
+    for terminal in terminals:
+        alike[Segment.of(terminal), terminal.is_routed].append(terminal)
+    routed = [terminal for terminal in terminals if terminal.is_routed]
+    by_route = _by_route(routed)
+    segments = list(dict.fromkeys(segment for segment, _ in alike))
+    joined = {segment: [other for other in segments if segment.joins(other)] for segment in segments}
+    for (segment, is_routed), senders in alike.items():
+        for other in joined[segment]:
+            yield senders, alike.get((other, False), [])
+            if not is_routed:
+                yield senders, alike.get((other, True), [])
+    for (segment, version_1, towards, within), senders in by_route.items():
+        for other in joined[segment]:
+            yield senders, by_route.get((other, version_1, within, towards), [])
+
+
+def _by_route(terminals: list[Terminal]) -> dict[tuple[Segment, bool, Network, Network], list[Terminal]]:
+    """File each terminal under every network that it has a route to, with every routed network that it lies in."""
+    towards = {terminal: _destinations(terminal) for terminal in terminals}
+    known = {network for networks in towards.values() for network in networks}
+    sizes = sorted({(network.version, network.prefixlen) for network in known})
+    filed = defaultdict(list)
+    for terminal, networks in towards.items():
+        addr, segment = terminal.end.addr, Segment.of(terminal)
+        assert addr is not None
+        for within in (subnet_of(addr, bits) for version, bits in sizes if version == addr.version):
+            for network in networks if within in known else ():
+                filed[segment, terminal.end.roce_v1, network, within].append(terminal)
+    return filed
+
+
+def _destinations(terminal: Terminal) -> list[Network]:
+    end = terminal.end
+    assert end.interface is not None
+    assert end.addr is not None
+    networks = terminal.survey.router.networks_through(end.interface, end.addr)
+    return [network for network in dict.fromkeys(networks) if network.network_address.is_link_local == end.link_local]
+
+
+def network_text(terminal: Terminal) -> str:
+    """Name the network that a NIC is on, for a message."""
+    end, segment = terminal.end, Segment.of(terminal)
+    if end.subnet is None:
+        return str(segment)
+    where = "a link-local address only" if end.link_local else str(end.subnet)
+    return where + (" (RoCE v1)" if end.roce_v1 else "") + (f", {segment}" if segment.label else "")
