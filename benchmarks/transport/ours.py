@@ -1,0 +1,65 @@
+"""netdev in the same measurements as its peers, through its public interface."""
+
+
+import resource
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.transport.harness import BLOCKS, HOST, REGION, Rank, Results, one_sided, two_sided
+from netdev import Access, JfcMode, NetDevInfo, NetDevManager, PortType, Protocol
+
+IDLE_CONNECTIONS, IDLE_S = 1000, 2
+
+
+@contextmanager
+def connected(rank: Rank, mode: JfcMode, count: int = 1):
+    with NetDevManager(["socket"]) as manager:
+        dev = manager.open(NetDevInfo(rank.index, PortType.HOST_NET, Protocol.TCP, 0, HOST), mode)
+        listener = dev.listen()
+        address = rank.swap(listener.address)
+        yield dev, [dev.connect(address) if rank.leads else listener.accept() for _ in range(count)]
+        rank.swap()
+
+
+def messages(rank: Rank, connection) -> dict[str, float]:
+    send, recv = connection.send, connection.recv
+    return two_sided(rank, lambda view: send(view).wait(), lambda view: recv(view).wait())
+
+
+def run_normal(rank: Rank) -> Results:
+    with connected(rank, JfcMode.NORMAL) as (dev, (connection,)):
+        results = {"netdev": messages(rank, connection)}
+        view = memoryview(region := bytearray(REGION))
+        descriptor = rank.swap(dev.register(region, Access.REMOTE_READ | Access.REMOTE_WRITE).descriptor)
+
+        def move(op: str, size: int, depth: int) -> None:
+            post, part = getattr(connection, op), view[:size]
+            for request in [post(part, descriptor) for _ in range(depth)]:
+                request.wait()
+
+        def move_blocks(op: str) -> None:
+            getattr(connection, f"{op}_batch")(region, descriptor, BLOCKS).wait()
+
+        return results | one_sided(rank, "netdev", region, move, move_blocks)
+
+
+def run_spinning(rank: Rank) -> Results:
+    with connected(rank, JfcMode.CCU_POLL) as (_, (connection,)):
+        return {"netdev CCU_POLL": messages(rank, connection)}
+
+
+def run_idle(rank: Rank) -> Results:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with connected(rank, JfcMode.NORMAL, IDLE_CONNECTIONS) as (_, connections):
+        for connection in connections:
+            connection.recv(bytearray(1))
+        rank.swap()
+        time.sleep(0.5)
+        used = time.process_time()
+        time.sleep(IDLE_S)
+        cpu_percent = (time.process_time() - used) / IDLE_S * 100
+        descriptors = len(list(Path("/proc/self/fd").iterdir()))
+        return {"idle": {"cpu %": cpu_percent, "threads": threading.active_count(), "descriptors": descriptors}}
