@@ -1,6 +1,5 @@
 """netdev in the same measurements as its peers, through its public interface."""
 
-
 import resource
 import threading
 import time

@@ -17,6 +17,7 @@ ENV = {
     "UCX_NET_DEVICES": "lo",
     "MC_FORCE_TCP": "1",
     "MC_TCP_BIND_ADDRESS": HOST,
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "8192",  # by default it fails a batch of 4,096
     "MC_LOG_LEVEL": "ERROR",
     "NIXL_LOG_LEVEL": "ERROR",
 }

@@ -53,7 +53,7 @@ class CompletionQueue:
         self.source = source
         self.waiter_consumes = mode in (JfcMode.NORMAL, JfcMode.CCU_POLL)  # else Work.driver is never used
         self._spins = mode is JfcMode.CCU_POLL
-        self._timeout_s = timeout_s
+        self._timeout_s = min(timeout_s, MAX_TIMEOUT_S)
         self._ready: deque[Work] = deque()  # ended, not yet consumed
         self._running: dict[Work, int] = {}  # work whose callbacks are running, and on which thread
         self._closed = False
@@ -149,17 +149,18 @@ class CompletionQueue:
 
     def _check(self, work: Work) -> bool:
         if self.waiter_consumes:
-            self._drive(work, 0.0)
+            if work.driver and not (work.ended or self._closed):
+                work.driver.drive(work, 0.0, self._spins)
             if self.source:
                 self.source.poll()
             self._consume()
         return work._consumed or work in self._running
 
     def _wait(self, work: Work, timeout: float | None) -> None:
-        timeout = checked_timeout(timeout, self._timeout_s)
+        timeout = self._timeout_s if timeout is None else checked_timeout(timeout, 0)
         deadline = monotonic() + timeout
-        if self.waiter_consumes:
-            self._drive(work, deadline)
+        if work.driver and self.waiter_consumes and not (work.ended or self._closed):
+            work.driver.drive(work, deadline, self._spins)
             if work._consumed and not self._ready:
                 return
         if self._running.get(work) == threading.get_ident():  # its own callback asks for the result
@@ -173,10 +174,6 @@ class CompletionQueue:
         if self._closed:
             raise Closed(f"{work.label}: the device is closed")
         raise DeadlineExceeded(f"{work.label}, {work.size} bytes: not finished after {timeout:g} s")
-
-    def _drive(self, work: Work, deadline: float) -> None:
-        if work.driver and not work.ended and not self._closed:
-            work.driver.drive(work, deadline, self._spins)
 
     def _consume_until(self, work: Work, deadline: float) -> None:
         while True:

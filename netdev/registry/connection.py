@@ -1,7 +1,7 @@
 """Connections and listeners, as programs see them: arguments are checked here, and the backend moves the bytes."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -87,14 +87,12 @@ class Connection(Resource):
     def write(self, data: Any, descriptor: bytes, offset: int = 0) -> Request:
         """Write into a peer's region. Once finished it has landed. A refusal breaks the connection: AccessDenied."""
         work = self._work(self._write_label, data, False)
-        guarded(work.label, self._channel.post_write, work, *self._target(descriptor, offset))
-        return work
+        return self._access(self._channel.post_write, work, descriptor, offset)
 
     def read(self, into: Any, descriptor: bytes, offset: int = 0) -> Request:
         """Fill ``into`` from a peer's region. A refusal breaks the connection: AccessDenied."""
         work = self._work(self._read_label, into, True)
-        guarded(work.label, self._channel.post_read, work, *self._target(descriptor, offset))
-        return work
+        return self._access(self._channel.post_read, work, descriptor, offset)
 
     def write_batch(self, data: Any, descriptor: bytes, blocks: Iterable[Block]) -> Request:
         """Write many ranges as one request. Each block is (offset in ``data``, offset in the peer's region, size).
@@ -115,10 +113,13 @@ class Connection(Resource):
     def _work(self, label: str, data: Any, writable: bool) -> Work:
         if not self._open or self._owner.inherited:
             self._check_open()
-        if type(data) is RegionSlice:
+        kind = type(data)
+        if kind is bytearray or (kind is bytes and not writable):
+            return Work(self._queue, label, memoryview(data), len(data))
+        if kind is RegionSlice:
             return self._slice_work(label, data, writable)
         try:
-            view = memoryview(data)
+            view = data if kind is memoryview else memoryview(data)
             if "O" not in view.format and not (writable and view.readonly):
                 view = view.cast("B")
                 return Work(self._queue, label, view, len(view))
@@ -144,10 +145,16 @@ class Connection(Resource):
         work.registration, work.region_offset = registration, start
         return work
 
-    def _target(self, descriptor: bytes, offset: int) -> tuple[bytes, int]:
+    def _access(self, post: Callable[[Work, bytes, int], None], work: Work, descriptor: bytes, offset: int) -> Request:
         if not hasattr(offset, "__index__") or not 0 <= offset < _MAX_OFFSET:
             raise InvalidArgument(f"an offset is a whole number of bytes from 0, not {offset!r}")
-        return checked_bytes("a descriptor", descriptor), operator.index(offset)
+        if type(descriptor) is not bytes:
+            descriptor = checked_bytes("a descriptor", descriptor)
+        try:
+            post(work, descriptor, operator.index(offset))
+        except Exception as error:
+            reraise(work.label, error)
+        return work
 
     def _release(self) -> None:
         self._channel.close()

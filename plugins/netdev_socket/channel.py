@@ -37,6 +37,8 @@ class SocketChannel(Channel):
         responder = Responder(their_accesses, self, reactor, self._inbox, regions)
         self._pumps = (self._outbox, self._inbox, self._initiator, responder)
         responder.serve()
+        # One call less between a program and its socket.
+        vars(self).update(post_send=self._outbox.post, post_recv=self._inbox.post)
 
     def post_send(self, work: Work) -> None:
         self._outbox.post(work)
@@ -45,13 +47,13 @@ class SocketChannel(Channel):
         self._inbox.post(work)
 
     def post_write(self, work: Work, descriptor: bytes, offset: int) -> None:
-        self._initiator.post(work, wire.WRITE, descriptor, ((0, offset, work.size),))
+        self._initiator.post(work, wire.WRITE, descriptor, offset)
 
     def post_read(self, work: Work, descriptor: bytes, offset: int) -> None:
-        self._initiator.post(work, wire.READ, descriptor, ((0, offset, work.size),))
+        self._initiator.post(work, wire.READ, descriptor, offset)
 
     def post_batch(self, work: Work, writes: bool, descriptor: bytes, blocks: Sequence[Block]) -> None:
-        self._initiator.post(work, wire.WRITE if writes else wire.READ, descriptor, blocks)
+        self._initiator.post_batch(work, wire.WRITE if writes else wire.READ, descriptor, blocks)
 
     def close(self) -> None:
         closed = Closed(f"the connection to {self.peer} was closed")

@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 from time import monotonic
 from typing import Any
@@ -41,6 +41,13 @@ _HINTS = {
 
 def _explain(error: OSError) -> str:
     return f"{error.strerror}{_HINTS.get(error.errno or 0, '')}"
+
+
+def _skip_pacing_within_host(sock: socket.socket) -> None:
+    """With no network to share, BBR's pacing only delays. Every kernel has Reno, which does not pace."""
+    with suppress(OSError):
+        if (peer := sock.getpeername()[0]) == sock.getsockname()[0] or ip_address(peer).is_loopback:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class SocketDevice(Device):
@@ -123,6 +130,8 @@ class SocketDevice(Device):
             return self._reactor
 
     def _channel(self, peer: str, lanes: Lanes, ours: Lane, theirs: Lane, queue: CompletionQueue) -> Channel:
+        for sock in lanes.values():
+            _skip_pacing_within_host(sock)
         return SocketChannel(
             peer, lanes[Lane.MESSAGES], lanes[ours], lanes[theirs], self._service(), self._regions, queue
         )

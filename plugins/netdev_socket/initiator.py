@@ -27,9 +27,9 @@ class Order:
 class _Access:
     work: Work
     kind: int
-    request: bytes
     views: list[memoryview]
     size: int
+    request: bytes = b""
 
 
 class Initiator(Pump):
@@ -43,20 +43,30 @@ class Initiator(Pump):
         self._unanswered: deque[_Access] = deque()
         self._rest: Views = deque()  # of the read that is arriving
 
-    def post(self, work: Work, kind: int, descriptor: bytes, blocks: Sequence[Block]) -> None:
+    def post(self, work: Work, kind: int, descriptor: bytes, offset: int) -> None:
+        self._post(_Access(work, kind, [work.buffer] if work.size else [], work.size), descriptor, offset, work.size)
+
+    def post_batch(self, work: Work, kind: int, descriptor: bytes, blocks: Sequence[Block]) -> None:
+        views = [work.buffer[start : start + size] for start, _, size in blocks if size]
+        table = b"".join([wire.BLOCK.pack(offset, size) for _, offset, size in blocks[1:]])
+        _, offset, size = blocks[0] if blocks else (0, 0, 0)
+        self._post(_Access(work, kind, views, sum(map(len, views))), descriptor, offset, size, table)
+
+    def _post(self, access: _Access, descriptor: bytes, offset: int, size: int, table: bytes = b"") -> None:
         wire.check_descriptor(descriptor)
+        work, order = access.work, self.order
         if len(self._posted) + len(self._unanswered) >= MAX_IN_FLIGHT:
             raise QueueFull(f"{work.label}: {MAX_IN_FLIGHT} accesses are already in flight")
-        buffer, pack = work.buffer, wire.BLOCK.pack
-        table = b"".join([pack(offset, size) for _, offset, size in blocks])
-        views = [buffer[start : start + size] for start, _, size in blocks if size]
         work.driver = self
-        with self.order.lock:
-            request = wire.REQUEST.pack(kind, len(blocks), self.order.messages, descriptor) + table
-            self._posted.append(_Access(work, kind, request, views, sum(map(len, views))))
-            self.order.last_access = work
-        del buffer, views  # the work may end, and its owner resize the buffer, before this call returns
-        self.kick()
+        with order.lock:
+            further = len(table) // wire.BLOCK.size
+            access.request = wire.REQUEST.pack(access.kind, further, order.messages, descriptor, offset, size) + table
+            self._posted.append(access)
+            order.last_access = work
+        if self._unanswered and self._driven and not self.error:
+            self._reactor.offer(self._task)  # the peer is busy already; what is posted meanwhile leaves in one call
+        else:
+            self.kick()
 
     def _step(self) -> int:
         # Nothing can have been answered yet if nothing was asked, so spare that call.
@@ -91,8 +101,9 @@ class Initiator(Pump):
                     break
                 if refusal := wire.parse_reply(reply[0], reply[1], access.size):
                     raise AccessDenied(f"{access.work.label}: refused, as {refusal}")
-                rest += access.views
-                access.views.clear()
+                views = access.views
+                rest += reader.take(views.pop(), access.size) if len(views) == 1 else views
+                views.clear()
             if rest and not reader.fill(rest):
                 break
             access.work.finish(access.size)

@@ -3,6 +3,7 @@
 import socket
 from collections import deque
 from collections.abc import Iterator
+from time import monotonic
 
 from netdev import MessageTooLong, QueueFull
 from netdev.backend import Work
@@ -28,8 +29,41 @@ class Outbox(Pump):
         self._queued_bytes = 0
 
     def post(self, work: Work) -> None:
-        if work.size < _COPY_BELOW and not self._waiting and self._send_at_once(work):
+        if not self.lock.acquire(False):
+            self._enqueue(work)
             return
+        try:
+            order, size = self._order, work.size
+            access = order.last_access
+            if self._leaving or self._waiting or self.error or (access and not access.ended):
+                self._enqueue(work)
+                return
+            # The usual case, an idle connection: one system call, and the send has ended.
+            header = MESSAGE.pack(MESSAGE_TAG, size)
+            try:
+                if size < _COPY_BELOW:
+                    sent = self.socket.send(header + work.buffer, NO_SIGNAL)
+                else:
+                    sent = self.socket.sendmsg((header, work.buffer), (), NO_SIGNAL)
+            except OSError:  # the step meets it again, and deals with it
+                sent = 0
+            except BaseException as error:
+                self._stumble(error)
+                raise
+            with order.lock:
+                order.messages += 1
+            if (payload_sent := sent - MESSAGE.size) == size:
+                work.finish(size)
+            else:
+                work.driver = self
+                self._queue(work, header[sent:], work.buffer[max(payload_sent, 0) :])
+                self._reactor.offer(self._task)
+        finally:
+            self.lock.release()
+            if self._dirty or (self._leaving and not self._driven):
+                self.kick()
+
+    def _enqueue(self, work: Work) -> None:
         if len(self._waiting) + len(self._leaving) >= MAX_IN_FLIGHT:
             raise QueueFull(f"{work.label}: {MAX_IN_FLIGHT} sends are already in flight")
         work.driver = self
@@ -53,33 +87,6 @@ class Outbox(Pump):
         except IndexError:
             return None
         return None if access is None or access.ended or self._leaving else access
-
-    def _send_at_once(self, work: Work) -> bool:
-        """The path of a small message on an idle connection, where each microsecond is latency."""
-        if not self.lock.acquire(False):
-            return False
-        try:
-            access = self._order.last_access
-            if self._leaving or self._waiting or self.error or (access and not access.ended):
-                return False
-            frame = MESSAGE.pack(MESSAGE_TAG, work.size) + work.buffer
-            try:
-                sent = self.socket.send(frame, NO_SIGNAL)
-            except OSError:  # the usual path meets it again, and deals with it
-                return False
-            with self._order.lock:
-                self._order.messages += 1
-            if sent == len(frame):
-                work.finish(work.size)
-            else:
-                work.driver = self
-                self._queue(work, frame[sent:], b"")
-                self._dirty = True
-            return True
-        finally:
-            self.lock.release()
-            if self._dirty:
-                self.kick()
 
     def _queue(self, work: Work, head: bytes, payload: memoryview | bytes) -> None:
         self._writer.views += (head, payload)
@@ -132,6 +139,29 @@ class Inbox(Pump):
         else:
             self.kick()
 
+    def drive(self, work: Work, deadline: float, spin: bool) -> None:
+        """Take a shortcut for one small message on a quiet connection, where every call shows as latency."""
+        if not self.lock.acquire(False):
+            return
+        try:
+            reader, posted, offered = self._reader, self.posted, self._reactor.offered
+            offered.discard(self._task)
+            busy = offered or self._watched or self._rest or self.error or not reader.is_clear()
+            if not busy and posted and posted[0] is work and self._await(IN, deadline - monotonic(), spin):
+                try:
+                    size = reader.lone_message(MESSAGE, MESSAGE_TAG, work.buffer)
+                except BaseException as error:
+                    self._stumble(error)
+                    return
+                if size >= 0:
+                    self._deliver(size)
+                    return
+            super().drive(work, deadline, spin)
+        finally:
+            self.lock.release()
+            if posted or self._dirty:
+                self._reactor.offer(self._task)
+
     def _step(self) -> int:
         posted, reader = self.posted, self._reader
         while posted:
@@ -147,16 +177,18 @@ class Inbox(Pump):
                         f"{work.label}: a message of {size} bytes does not fit a buffer of {work.size}"
                     )
                 self._size = size
-                if not reader.take(work.buffer, size):
-                    self._rest.append(work.buffer[:size])
+                self._rest += reader.take(work.buffer, size)
             if self._rest and not reader.fill(self._rest):
                 return IN
-            self.delivered += 1
-            work.finish(self._size)
-            posted.popleft()
-            if held_back := self.held_back:
-                held_back.kick()
+            self._deliver(self._size)
         return 0
+
+    def _deliver(self, size: int) -> None:
+        self.delivered += 1
+        self.posted[0].finish(size)
+        self.posted.popleft()
+        if held_back := self.held_back:
+            held_back.kick()
 
     def _unfinished(self) -> Iterator[Work]:
         self._rest.clear()

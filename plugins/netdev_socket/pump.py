@@ -6,6 +6,7 @@ import socket
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from netdev.backend import Driver, Work
 from netdev_socket.reactor import IN, OUT, Reactor
 
 MAX_IN_FLIGHT = 1 << 20  # of each kind, on one connection
-_SPINS_PER_YIELD = 64
+_SPINS_PER_YIELD = range(64)
 _CLOSE_S = 10
 
 
@@ -47,8 +48,9 @@ class Pump(Driver):
         self._dirty = False
         self._watched = 0
         self._fd = sock.fileno()
-        self._task = self.serve
+        self._task = partial(self._turn, True)
         self._sleeper = select.poll()
+        self._awaited = 0
 
     @abstractmethod
     def _step(self) -> int:
@@ -74,17 +76,12 @@ class Pump(Driver):
             offered.discard(self._task)
             if self._watched:
                 self._watch(0)
-            spins = 0
             while (events := self._try_step()) and not work.ended:
                 if offered:  # what this thread is about to wait for may depend on them
                     self._reactor.run_offered()
                 if (remaining := deadline - monotonic()) <= 0:
                     break
-                if not spin:
-                    self._sleeper.register(self._fd, events)
-                    self._sleeper.poll(remaining * 1000)
-                elif not (spins := (spins + 1) % _SPINS_PER_YIELD):
-                    os.sched_yield()  # the peer may be waiting for this very core
+                self._await(events, remaining, spin)
         finally:
             self.lock.release()
             if events or self._dirty:
@@ -100,6 +97,20 @@ class Pump(Driver):
             self._try_step()
         finally:
             self.lock.release()
+
+    def _await(self, events: int, timeout_s: float, spin: bool) -> bool:
+        """Sleep for the timeout at most, or spin for a moment. True if the socket is ready."""
+        if events != self._awaited:
+            self._sleeper.register(self._fd, events)
+            self._awaited = events
+        ready = self._sleeper.poll
+        if not spin:
+            return bool(ready(timeout_s * 1000 if timeout_s > 0 else 0))
+        for _ in _SPINS_PER_YIELD:
+            if ready(0):
+                return True
+        os.sched_yield()  # the peer may be waiting for this very core
+        return False
 
     def _turn(self, watch: bool) -> None:
         self._dirty = True
@@ -125,11 +136,10 @@ class Pump(Driver):
             return self._step()
         except BaseException as error:
             self._stumble(error)
-            if not isinstance(error, Exception):
-                raise
             return 0
 
     def _stumble(self, error: BaseException) -> None:
+        """End the connection after a step raised. What is not the connection's own fault is raised again."""
         link = self._link
         if self.error is not None:  # another thread ended the connection under this one
             first = self.error
@@ -145,10 +155,12 @@ class Pump(Driver):
         else:  # such as KeyboardInterrupt between a system call and its bookkeeping: our place in the stream is lost
             first = ConnectionBroken(f"the connection to {link.peer} was interrupted by {error!r}")
             link.break_off(first)
-        if isinstance(error, Exception):
+        if expected := isinstance(error, EOFError | OSError | NetDevError):
             error.__traceback__ = None
         self._fail(first)
         link.kick_all()
+        if not expected:
+            raise error
 
     def _fail(self, first: NetDevError) -> None:
         for work in self._unfinished():

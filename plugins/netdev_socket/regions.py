@@ -19,7 +19,8 @@ class SocketRegistration(Registration):
     def __init__(self, regions: Regions, view: memoryview, access: Access, token_id: int) -> None:
         self.token_id = token_id
         self.descriptor = wire.pack_descriptor(token_id, secrets.token_bytes(wire.SECRET_BYTES))
-        self.access = access
+        self.readable = Access.REMOTE_READ in access
+        self.writable = Access.REMOTE_WRITE in access
         self.users: set[User] = set()
         self._view: memoryview | None = view
         self._regions = regions

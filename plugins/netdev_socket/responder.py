@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from netdev import Access, ConnectionBroken
+from netdev import ConnectionBroken
 from netdev.backend import Work
 from netdev_socket import wire
 from netdev_socket.messages import Inbox
@@ -14,7 +14,6 @@ from netdev_socket.reactor import IN, OUT, Reactor
 from netdev_socket.regions import Regions, SocketRegistration
 from netdev_socket.stream import Reader, Views, Writer
 
-_RIGHTS = {wire.WRITE: Access.REMOTE_WRITE, wire.READ: Access.REMOTE_READ}
 _MAX_QUEUED = 64  # buffers of replies; past that, a peer that does not read them is not read from
 
 Steps = Generator[int, None, Any]  # yields the events to await
@@ -30,6 +29,7 @@ class Responder(Pump):
         self._rest: Views = deque()  # of the write that is arriving
         self._being_read: set[SocketRegistration] = set()  # regions with bytes in the writer's queue
         self._being_written: SocketRegistration | None = None
+        self._done = b""  # the reply to the access under way
         self._steps = self._serve()
 
     def evict(self, region: SocketRegistration) -> None:
@@ -54,34 +54,31 @@ class Responder(Pump):
                 yield from self._drain()
             while (request := reader.header(wire.REQUEST)) is None:
                 yield IN
-            kind, count, after_messages, descriptor = request
-            wire.check_request(kind, count)
-            blocks = yield from self._read_blocks(count)
+            kind, further, after_messages, descriptor, offset, size = request
+            wire.check_request(kind, further)
+            blocks = [(offset, size)]
+            if further:
+                blocks += yield from self._read_blocks(further)
             if self._inbox.delivered < after_messages:
                 yield from self._follow_messages(after_messages)
             if kind == wire.WRITE and self._being_read:  # earlier reads are to see the bytes as they were
                 yield from self._drain()
-            region = self._regions.get(descriptor)
-            if refusal := self._begin(region, kind, blocks):
+            if refusal := self._begin(self._regions.get(descriptor), kind, blocks):
                 replies.append(wire.REPLY.pack(refusal, 0))
                 yield from self._drain()
                 raise ConnectionBroken(f"an access by {self._link.peer} was refused, as {refusal}")
             if kind == wire.WRITE:
-                while not reader.fill(self._rest):
+                while self._rest and not reader.fill(self._rest):
                     yield IN
                 self._end_write()
-                replies.append(wire.REPLY.pack(wire.DONE, sum(size for _, size in blocks)))
+                replies.append(self._done)
 
     def _read_blocks(self, count: int) -> Steps:
-        if count == 1:
-            while (block := self._reader.header(wire.BLOCK)) is None:
-                yield IN
-            return [block]
         table = bytearray(count * wire.BLOCK.size)
-        views = deque([memoryview(table)] if count else [])
+        views = deque([memoryview(table)])
         while not self._reader.fill(views):
             yield IN
-        return list(wire.BLOCK.iter_unpack(table))
+        return wire.BLOCK.iter_unpack(table)
 
     def _follow_messages(self, count: int) -> Steps:
         """Let earlier messages land first. One with no receive posted has no place in memory, so need not."""
@@ -97,24 +94,26 @@ class Responder(Pump):
         """Check an access whole, then aim the reader or the writer at its memory."""
         if region is None or (view := region.borrow(self)) is None:
             return wire.Refusal.TOKEN
-        if kind == wire.WRITE:
+        if writes := kind == wire.WRITE:
             self._being_written = region
         else:
             self._being_read.add(region)
-        if _RIGHTS[kind] not in region.access:
+        if not (region.writable if writes else region.readable):
             return wire.Refusal.RIGHT
-        length = len(view)
-        views = []
+        length, total, views = len(view), 0, []
         for offset, size in blocks:
             if offset + size > length:
                 return wire.Refusal.BOUNDS
             if size:
                 views.append(view[offset : offset + size])
-        if kind == wire.WRITE:
-            self._rest += views
+                total += size
+        self._done = wire.REPLY.pack(wire.DONE, total)
+        if not writes:
+            self._writer.views += (self._done, *views)
+        elif len(views) == 1:
+            self._rest += self._reader.take(views[0], total)
         else:
-            self._writer.views.append(wire.REPLY.pack(wire.DONE, sum(map(len, views))))
-            self._writer.views += views
+            self._rest += views
         return None
 
     def _drain(self) -> Steps:

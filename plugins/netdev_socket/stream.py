@@ -10,6 +10,8 @@ from typing import Any
 Views = deque[memoryview]
 NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _READ_AHEAD = 4096  # small messages come in one call; of a large one, this much at most is copied
+_HEADER_BYTES = 64
+_WAKE_BYTES = 512 << 10
 _GATHER = 64  # buffers in one call: more cost more to set up than a call moves
 _CALLS_PER_TURN = 32  # then other connections get the thread
 
@@ -33,38 +35,76 @@ class Reader:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._ahead = memoryview(bytearray(_READ_AHEAD))
+        self._next_header = self._ahead[:_HEADER_BYTES]  # read with the end of a large payload, to spare a call
         self._start = self._end = 0
-        self._calls = 0
+        self._calls_left = _CALLS_PER_TURN
+        self._wake_at = 1
 
     def header(self, layout: Struct) -> tuple[Any, ...] | None:
-        start = self._start
-        while (held := self._end - start) < layout.size:
-            ahead = self._ahead
+        size, start = layout.size, self._start
+        while (held := self._end - start) < size:
+            room = self._ahead
             if held:
-                ahead[:held] = ahead[start : self._end]
-                ahead = ahead[held:]
+                room[:held] = room[start : self._end]
+                room = room[held:]
             self._start, self._end, start = 0, held, 0
-            if self._turn_is_over():
+            if not self._calls_left:
+                self._calls_left = _CALLS_PER_TURN
                 return None
+            self._calls_left -= 1
             try:
-                count = self._socket.recv_into(ahead)
+                count = self._socket.recv_into(room)
             except BlockingIOError:
-                self._calls = 0
+                self._calls_left = _CALLS_PER_TURN
                 return None
             if not count:
                 raise EOFError
             self._end += count
-        self._start = start + layout.size
+        self._start = start + size
         return layout.unpack_from(self._ahead, start)
 
-    def take(self, view: memoryview, size: int) -> bool:
-        """Copy a payload that was read ahead whole. If it was not, do nothing."""
+    def is_clear(self) -> bool:
+        """Say whether nothing is read ahead."""
+        return self._start == self._end
+
+    def lone_message(self, layout: Struct, tag: int, view: memoryview) -> int:
+        """When clear, read once. If that gives exactly one message, and it fits, deliver it and return its size.
+
+        Otherwise return -1, and leave whatever came to the other methods.
+        """
+        ahead = self._ahead
+        try:
+            count = self._socket.recv_into(ahead)
+        except BlockingIOError:
+            return -1
+        size = count - layout.size
+        if layout.unpack_from(ahead) == (tag, size) and size <= len(view):
+            view[:size] = ahead[layout.size : count]
+            return size
+        self._start, self._end = 0, count
+        return -1
+
+    def take(self, view: memoryview, size: int) -> tuple[memoryview, ...]:
+        """Start a payload of ``size`` bytes in ``view``. Return the part that has yet to arrive, if any."""
         start = self._start
-        if (stop := start + size) > self._end:
-            return False
-        view[:size] = self._ahead[start:stop]
-        self._start = stop
-        return True
+        if (held := self._end - start) >= size:
+            self._start = stop = start + size
+            view[:size] = self._ahead[start:stop]
+            return ()
+        if held:
+            view[:held] = self._ahead[start : self._end]
+        self._start = self._end = 0
+        if not self._calls_left:
+            return (view[held:size],)
+        self._calls_left -= 1
+        try:
+            held += os.readv(self._socket.fileno(), (view[held:size], self._next_header))
+        except BlockingIOError:
+            self._calls_left = 0
+        if held < size:
+            return (view[held:size],)
+        self._end = held - size
+        return ()
 
     def fill(self, views: Views) -> bool:
         """Fill the views, none of them empty, dropping what is full."""
@@ -72,24 +112,23 @@ class Reader:
             count = min(held, len(views[0]))
             self.take(views[0], count)
             _drop(views, count)
-        while views:
-            if self._turn_is_over():
-                return False
-            # What follows the payload comes in the same call.
-            buffers = [*views, self._ahead] if len(views) < _GATHER else list(islice(views, _GATHER))
+        while views and self._calls_left:
+            self._calls_left -= 1
+            buffers = [*views, self._next_header] if len(views) < _GATHER else list(islice(views, _GATHER))
             try:
                 count = os.readv(self._socket.fileno(), buffers)
             except BlockingIOError:
-                self._calls = 0
-                return False
+                break
             if not count:
                 raise EOFError
             self._start, self._end = 0, _drop(views, count)
-        return True
-
-    def _turn_is_over(self) -> bool:
-        self._calls = (self._calls + 1) % _CALLS_PER_TURN
-        return not self._calls
+        if views:
+            self._calls_left = _CALLS_PER_TURN
+        # Each wake-up costs the sender too, so within a payload ask for one only when much of it is there.
+        if (wake_at := min(sum(map(len, islice(views, _GATHER))), _WAKE_BYTES) or 1) != self._wake_at:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
+            self._wake_at = wake_at
+        return not views
 
 
 class Writer:

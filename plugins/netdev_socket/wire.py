@@ -4,7 +4,7 @@ A connection is three TCP streams, so that the kernel's flow control holds each 
 a message that nobody receives never blocks a one-sided access:
 
     messages    both ways: MESSAGE, then the payload
-    accesses    one for each end's one-sided requests: REQUEST, a BLOCK for each range, then a write's payload;
+    accesses    one for each end's one-sided requests: REQUEST, a BLOCK for each further range, then a write's payload;
                 back comes a REPLY for each, then a read's payload
 """
 
@@ -25,7 +25,7 @@ _ADDRESS = Struct("<4s16sH16s")  # version, IP, port, secret
 _DESCRIPTOR = Struct("<4sI16s")  # version, token id, token value
 HELLO = Struct("<4s16s16sB")  # version, the listener's secret, the connection's id, lane
 MESSAGE = Struct("<IQ")  # tag, size
-REQUEST = Struct("<IIQ24s")  # WRITE or READ, blocks, the messages sent before it, descriptor
+REQUEST = Struct("<IIQ24sQQ")  # WRITE or READ, further blocks, the messages sent before it, descriptor, first block
 BLOCK = Struct("<QQ")  # offset, size
 REPLY = Struct("<IQ")  # DONE or a Refusal, size
 
@@ -99,8 +99,8 @@ def parse_hello(data: bytes) -> tuple[bytes, bytes, Lane]:
     return secret, identity, Lane(lane)
 
 
-def check_request(kind: int, blocks: int) -> None:
-    if kind not in (WRITE, READ) or blocks > MAX_BLOCKS:
+def check_request(kind: int, further_blocks: int) -> None:
+    if kind not in (WRITE, READ) or further_blocks >= MAX_BLOCKS:
         raise Garbage("the peer sent garbage in place of a request")
 
 
