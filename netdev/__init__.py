@@ -37,7 +37,7 @@ from netdev.model.errors import (
 from netdev.model.host import Host
 from netdev.model.key import NetDevInfo
 from netdev.registry.connection import Connection, Listener
-from netdev.registry.inner import InnerNetDev
+from netdev.registry.inner import Counters, InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
 from netdev.registry.region import Region, RegionSlice
@@ -71,6 +71,7 @@ __all__ = [
     "ConnectFailed",
     "Connection",
     "ConnectionBroken",
+    "Counters",
     "DeadlineExceeded",
     "DeviceError",
     "Fabric",

@@ -39,7 +39,7 @@ class _Part(Work):
     __slots__ = ("_countdown",)
 
     def __init__(self, whole: Work, start: int, size: int, countdown: _Countdown) -> None:
-        super().__init__(whole._queue, whole.label, whole.buffer[start : start + size], size)
+        super().__init__(whole._flow, whole.buffer[start : start + size], size)
         self.registration, self.region_offset = whole.registration, whole.region_offset + start
         self._countdown = countdown
 
@@ -47,6 +47,10 @@ class _Part(Work):
         if not self.ended:
             self.buffer, self.registration, self.ended = NO_BUFFER, None, True
             self._countdown.end(self._error)
+
+    def fail(self, error: NetDevError) -> None:
+        self._error = error
+        self.finish(0)
 
 
 def post_in_parts(

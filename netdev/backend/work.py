@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from netdev.model.errors import NetDevError
@@ -48,6 +49,24 @@ class Driver(ABC):
         """
 
 
+@dataclass(slots=True)
+class Tally:
+    """What has ended, of one kind of request on one device. The GIL makes each ``+=`` whole."""
+
+    requests: int = 0
+    bytes: int = 0
+    errors: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    """What all requests of one kind on one connection have in common."""
+
+    queue: CompletionQueue
+    label: str
+    tally: Tally
+
+
 class Work(Request):
     """A request, as its backend sees it.
 
@@ -59,19 +78,17 @@ class Work(Request):
         "_callbacks",
         "_consumed",
         "_error",
-        "_queue",
+        "_flow",
         "buffer",
         "driver",
         "ended",
-        "label",
         "region_offset",
         "registration",
         "size",
     )
 
-    def __init__(self, queue: CompletionQueue, label: str, buffer: memoryview, size: int) -> None:
-        self._queue = queue
-        self.label = label
+    def __init__(self, flow: Flow, buffer: memoryview, size: int) -> None:
+        self._flow = flow
         self.buffer = buffer
         self.size = size
         self.registration: Any = None
@@ -82,6 +99,11 @@ class Work(Request):
         self._error: NetDevError | None = None
         self._callbacks: list[Callable[[Request], object]] = []
 
+    @property
+    def label(self) -> str:
+        """Such as "send from eth0 to 10.0.0.2:4000", for messages."""
+        return self._flow.label
+
     def finish(self, size: int) -> None:
         """End the work, from any thread, having let go of its buffer. This never runs the program's code."""
         if self.ended:
@@ -89,8 +111,10 @@ class Work(Request):
         self.size = size
         self.buffer = NO_BUFFER
         self.registration = None
+        tally, queue = self._flow.tally, self._flow.queue
+        tally.requests += 1
+        tally.bytes += size
         self.ended = True
-        queue = self._queue
         # No lock here: the other side of each race sets its flag first, then reads ``ended``.
         if self._callbacks or not queue.waiter_consumes:
             queue._deliver(self)
@@ -103,23 +127,25 @@ class Work(Request):
         """End the work with an error. As with ``finish``, only the first call counts."""
         if not self.ended:
             self._error = error
+            self._flow.tally.errors += 1
             self.finish(0)
 
     def wait(self, timeout: float | None = None) -> int:
-        if not self._consumed or self._queue._ready:
-            self._queue._wait(self, timeout)
+        queue = self._flow.queue
+        if not self._consumed or queue._ready:
+            queue._wait(self, timeout)
         if self._error is not None:
             # One error often ends many requests; raising a copy keeps their tracebacks apart.
             raise type(self._error)(*self._error.args) from self._error.__cause__
         return self.size
 
     def done(self) -> bool:
-        return self._consumed or self._queue._check(self)
+        return self._consumed or self._flow.queue._check(self)
 
     def add_done_callback(self, callback: Callable[[Request], object]) -> None:
         self._callbacks.append(callback)
         if self.ended:
-            self._queue._deliver_late(self)
+            self._flow.queue._deliver_late(self)
 
     def _run_callbacks(self) -> None:
         while self._callbacks:

@@ -9,7 +9,7 @@ from netdev.backend.batch import Block
 from netdev.backend.contract import MAX_ADDRESS_BYTES, Acceptor, Channel
 from netdev.backend.memory import Memory, locate
 from netdev.backend.queue import CompletionQueue, checked_timeout
-from netdev.backend.work import NO_BUFFER, Request, Work
+from netdev.backend.work import NO_BUFFER, Flow, Request, Work
 from netdev.model.enums import JfcMode
 from netdev.model.errors import DeviceError, InvalidArgument, NetDevError, Unsupported
 from netdev.registry.guard import guarded, reraise
@@ -59,39 +59,38 @@ class Connection(Resource):
         super().__init__(owner, f"connection from {ends}")
         self.jfc_mode: JfcMode = queue.mode
         self._inner = inner
-        self._queue = queue
         self._channel = channel
-        self._send_label = f"send from {ends}"
-        self._recv_label = f"receive on {inner.name} from {channel.peer}"
-        self._write_label = f"write from {ends}"
-        self._read_label = f"read on {inner.name} from {channel.peer}"
+        self._send_flow = Flow(queue, f"send from {ends}", inner._tallies["send"])
+        self._recv_flow = Flow(queue, f"receive on {inner.name} from {channel.peer}", inner._tallies["recv"])
+        self._write_flow = Flow(queue, f"write from {ends}", inner._tallies["write"])
+        self._read_flow = Flow(queue, f"read on {inner.name} from {channel.peer}", inner._tallies["read"])
 
     def send(self, data: Any) -> Request:
         """Send one message. It may not finish until the peer has posted its receive."""
-        work = self._work(self._send_label, data, False)
+        work = self._work(self._send_flow, data, False)
         try:
             self._channel.post_send(work)
         except Exception as error:
-            reraise(self._send_label, error)
+            reraise(work.label, error)
         return work
 
     def recv(self, into: Any) -> Request:
         """Receive the next message; ``wait`` gives its size. A longer one breaks the connection: MessageTooLong."""
-        work = self._work(self._recv_label, into, True)
+        work = self._work(self._recv_flow, into, True)
         try:
             self._channel.post_recv(work)
         except Exception as error:
-            reraise(self._recv_label, error)
+            reraise(work.label, error)
         return work
 
     def write(self, data: Any, descriptor: bytes, offset: int = 0) -> Request:
         """Write into a peer's region. Once finished it has landed. A refusal breaks the connection: AccessDenied."""
-        work = self._work(self._write_label, data, False)
+        work = self._work(self._write_flow, data, False)
         return self._access(self._channel.post_write, work, descriptor, offset)
 
     def read(self, into: Any, descriptor: bytes, offset: int = 0) -> Request:
         """Fill ``into`` from a peer's region. A refusal breaks the connection: AccessDenied."""
-        work = self._work(self._read_label, into, True)
+        work = self._work(self._read_flow, into, True)
         return self._access(self._channel.post_read, work, descriptor, offset)
 
     def write_batch(self, data: Any, descriptor: bytes, blocks: Iterable[Block]) -> Request:
@@ -99,40 +98,40 @@ class Connection(Resource):
 
         If one is refused, those before it may have landed.
         """
-        return self._batch(self._work(self._write_label, data, False), True, descriptor, blocks)
+        return self._batch(self._work(self._write_flow, data, False), True, descriptor, blocks)
 
     def read_batch(self, into: Any, descriptor: bytes, blocks: Iterable[Block]) -> Request:
         """Read many ranges as one request. Each block is (offset in ``into``, offset in the peer's region, size)."""
-        return self._batch(self._work(self._read_label, into, True), False, descriptor, blocks)
+        return self._batch(self._work(self._read_flow, into, True), False, descriptor, blocks)
 
     def _batch(self, work: Work, writes: bool, descriptor: bytes, blocks: Iterable[Block]) -> Request:
         descriptor = checked_bytes("a descriptor", descriptor)
         guarded(work.label, self._channel.post_batch, work, writes, descriptor, _checked_blocks(blocks, work.size))
         return work
 
-    def _work(self, label: str, data: Any, writable: bool) -> Work:
+    def _work(self, flow: Flow, data: Any, writable: bool) -> Work:
         if not self._open or self._owner.inherited:
             self._check_open()
         kind = type(data)
         if kind is bytearray or (kind is bytes and not writable):
-            return Work(self._queue, label, memoryview(data), len(data))
+            return Work(flow, memoryview(data), len(data))
         if kind is RegionSlice:
-            return self._slice_work(label, data, writable)
+            return self._slice_work(flow, data, writable)
         try:
             view = data if kind is memoryview else memoryview(data)
             if "O" not in view.format and not (writable and view.readonly):
                 view = view.cast("B")
-                return Work(self._queue, label, view, len(view))
+                return Work(flow, view, len(view))
         except (TypeError, ValueError, BufferError):
             pass
         if isinstance(data, Region):
-            return self._slice_work(label, data[:], writable)
+            return self._slice_work(flow, data[:], writable)
         memory = locate(data)
         if memory.view is None or (writable and memory.readonly):
-            raise _unfit(label, memory)
-        return Work(self._queue, label, memory.view, memory.size)
+            raise _unfit(flow.label, memory)
+        return Work(flow, memory.view, memory.size)
 
-    def _slice_work(self, label: str, part: RegionSlice, writable: bool) -> Work:
+    def _slice_work(self, flow: Flow, part: RegionSlice, writable: bool) -> Work:
         region, start, stop = part.region, part.start, part.stop
         memory = region._memory
         # To another device, a region is plain memory.
@@ -140,8 +139,8 @@ class Connection(Resource):
         if not region._open:
             region._check_open()
         if (writable and memory.readonly) or (memory.view is None and registration is None):
-            raise _unfit(label, memory)
-        work = Work(self._queue, label, NO_BUFFER if memory.view is None else memory.view[start:stop], stop - start)
+            raise _unfit(flow.label, memory)
+        work = Work(flow, NO_BUFFER if memory.view is None else memory.view[start:stop], stop - start)
         work.registration, work.region_offset = registration, start
         return work
 

@@ -1,15 +1,27 @@
 """InnerNetDev: the one opened device behind a key."""
 
 import threading
+from dataclasses import dataclass
 
 from netdev.backend.contract import Capabilities, Device
 from netdev.backend.queue import CompletionQueue
+from netdev.backend.work import Tally
 from netdev.config.values import Config
 from netdev.model.enums import JfcMode, NetworkMode
 from netdev.model.errors import Closed
 from netdev.model.key import NetDevInfo
 from netdev.registry.guard import guarded, release_all
 from netdev.registry.tokens import TokenManager
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The requests that have ended on a device since it was opened. Accesses that peers make are theirs to count."""
+
+    bytes_out: int  # sent and written
+    bytes_in: int  # received and read
+    requests: int
+    errors: int  # of those requests, how many failed
 
 
 class InnerNetDev:
@@ -28,6 +40,7 @@ class InnerNetDev:
         self.jfc_mode = config.jfc_mode  # for leases that name none
         self.token_manager = TokenManager(device) if device.capabilities.shared_tokens else None
         self._timeouts = config.timeouts
+        self._tallies = {kind: Tally() for kind in ("send", "recv", "write", "read")}
         self._lock = threading.Lock()
         self._queues: dict[JfcMode, CompletionQueue] = {}
         self._closed = False
@@ -39,6 +52,16 @@ class InnerNetDev:
     def is_valid(self) -> bool:
         """False once it is closed, or its hardware is gone."""
         return not self._closed and self.rdma_handle.is_valid
+
+    @property
+    def counters(self) -> Counters:
+        tallies = self._tallies
+        return Counters(
+            bytes_out=tallies["send"].bytes + tallies["write"].bytes,
+            bytes_in=tallies["recv"].bytes + tallies["read"].bytes,
+            requests=sum(tally.requests for tally in tallies.values()),
+            errors=sum(tally.errors for tally in tallies.values()),
+        )
 
     def jfc(self, mode: JfcMode | str | None = None) -> CompletionQueue:
         """Return the completion queue of a mode, made on first use."""
