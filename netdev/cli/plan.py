@@ -10,8 +10,12 @@ import click
 from netdev.cli.options import config_option, from_option, json_option
 from netdev.cli.output import print_json, print_table, printable, warn
 from netdev.discovery.sources import hosts_from
+from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
 from netdev.planning.planner import make_plan
+from netdev.planning.ranktable.reader import load_rank_table
+from netdev.planning.ranktable.table import RankTable
+from netdev.planning.ranktable.writer import dump_rank_table
 from netdev.planning.values import Choice, HostPlan
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,19 +43,43 @@ def print_wrapped(text: str, indent: int = 0) -> None:
 
 @click.command()
 @plan_options
+@click.option("--rank-table", metavar="FILE", help="Take the devices from one of HCCL's rank tables.")
+@click.option("--as-rank-table", is_flag=True, help="Print the plan as an HCCL 1.0 rank table.")
 @json_option
-def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+def command(
+    sources: tuple[Path, ...], rank_table: str | None, as_rank_table: bool, as_json: bool, **options: Any
+) -> None:
     """Choose a device for each rank, and say why."""
+    if rank_table is not None:
+        if sources or as_rank_table or any(value is not None for name, value in options.items() if name != "config"):
+            raise InvalidArgument("a rank table names every device, so --rank-table goes only with --json")
+        _print_rank_table(load_rank_table(rank_table), as_json)
+        return
     wishes = wishes_of(**options)
     plan = make_plan(hosts_from(sources, wishes.config), wishes)
     for warning in plan.warnings:
         warn(warning)
+    if as_rank_table:
+        click.echo(dump_rank_table(plan), nl=False)
+        return
     if as_json:
         print_json(plan.to_dict())
         return
     print_wrapped(f"Fabric: {plan.fabric}; {plan.why}")
     for host in plan.hosts:
         _print_host(host)
+
+
+def _print_rank_table(table: RankTable, as_json: bool) -> None:
+    for warning in table.warnings:
+        warn(warning)
+    document = table.to_dict()
+    if as_json:
+        print_json(document)
+        return
+    fields = ("rank", "host", "dev_id", "protocol", "port_type", "addr")
+    rows = ([row[field] for field in fields] for row in document["ranks"])
+    print_table(("rank", "server", "device", "protocol", "port", "address"), rows)
 
 
 def _print_host(plan: HostPlan) -> None:
