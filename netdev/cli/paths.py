@@ -1,0 +1,116 @@
+"""netdev paths"""
+
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import click
+
+from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.output import print_json, print_table
+from netdev.cli.plan import print_wrapped
+from netdev.config.values import Config
+from netdev.discovery.sources import hosts_from
+from netdev.model.errors import InvalidArgument
+from netdev.planning.paths.cluster import Cluster
+from netdev.planning.paths.heatmap import heat_map
+from netdev.planning.paths.values import ClusterPath, Stop, Transport
+from netdev.planning.wording import counted, listed, ranks_text
+
+_LETTERS = b".NPRH!"
+_WIDEST_MAP = 72
+
+
+@click.command()
+@from_option
+@click.option("--rank", type=int, metavar="R", help="Show this rank's transport to every rank.")
+@click.option("--to", "other", type=int, metavar="R2", help="List the best paths from --rank, or 0, to this rank.")
+@click.option(
+    "--format", "form", type=click.Choice(["text", "svg"], case_sensitive=False), help="svg: the map as a heat map."
+)
+@config_option
+@json_option
+def command(
+    sources: tuple[Path, ...], rank: int | None, other: int | None, form: str | None, config: Config, as_json: bool
+) -> None:
+    """Show how the ranks of some hosts reach each other. No packet is sent."""
+    if form == "svg" and (as_json or rank is not None or other is not None):
+        raise InvalidArgument("--format svg draws all pairs, and goes with none of --json, --rank and --to")
+    cluster = Cluster(hosts_from(sources, config), config=config)
+    if form == "svg":
+        click.echo(heat_map(cluster), nl=False)
+    elif as_json:
+        print_json(_document(cluster, rank, other))
+    elif other is not None:
+        _print_paths(cluster, rank or 0, other)
+    elif rank is not None:
+        _print_row(cluster, rank)
+    else:
+        _print_map(cluster)
+
+
+def _rows(cluster: Cluster) -> list[bytes]:
+    size, table = cluster.world_size, cluster.transport_map().cast("B")
+    return [bytes(table[start : start + size]) for start in range(0, size * size, size)]
+
+
+def _document(cluster: Cluster, rank: int | None, other: int | None) -> dict[str, object]:
+    names = [transport.name for transport in Transport]
+    document: dict[str, object] = {"rank": rank or 0, "transport": [names[at] for at in cluster.transports(rank or 0)]}
+    if other is not None:
+        document |= {"to": other, "paths": [path.to_dict() for path in cluster.paths(rank or 0, other)]}
+    elif rank is None:
+        digits = bytes.maketrans(bytes(Transport), b"012345")
+        document |= {"legend": names, "map": [row.translate(digits).decode() for row in _rows(cluster)]}
+    return document
+
+
+def _name(cluster: Cluster, rank: int) -> str:
+    host, gpu = cluster.places[rank]
+    return f"rank {rank} ({cluster.hosts[host].hostname}{'' if gpu is None else f', GPU {gpu}'})"
+
+
+def _print_map(cluster: Cluster) -> None:
+    rows, letters = _rows(cluster), bytes.maketrans(bytes(Transport), _LETTERS)
+    if len(rows) <= _WIDEST_MAP:
+        for rank, row in enumerate(rows):
+            click.echo(f"{rank:>3}  {(' ' * (2 * len(rows) <= _WIDEST_MAP)).join(row.translate(letters).decode())}")
+        click.echo()
+    pairs = Counter({transport: sum(row.count(transport) for row in rows) for transport in Transport})
+    print_table(("", "transport", "pairs"), [(chr(_LETTERS[kind]), kind.name, pairs[kind]) for kind in +pairs])
+
+
+def _print_row(cluster: Cluster, rank: int) -> None:
+    row = cluster.transports(rank)
+    lines = []
+    for transport in sorted(set(row)):
+        ranks = [at for at, found in enumerate(row) if found == transport]
+        hosts = listed(cluster.hosts[cluster.places[at].host].hostname for at in ranks)
+        lines.append((Transport(transport).name, len(ranks), ranks_text(ranks).partition(" ")[2], hosts))
+    print_table(("transport", "count", "ranks", "hosts"), lines, title=f"From {_name(cluster, rank)}")
+
+
+def _print_paths(cluster: Cluster, rank: int, other: int) -> None:
+    paths = list(cluster.paths(rank, other))
+    ends = f"{_name(cluster, rank)} to {_name(cluster, other)}"
+    if not paths:
+        print_wrapped(f"{ends}: NONE; no NIC of one host reaches a NIC of the other")
+        return
+    first = paths[0]
+    width = "" if first.bandwidth is None else f", {first.bandwidth:g} GB/s"
+    print_wrapped(f"{ends}: {first.transport}, {counted(len(paths), 'path')} of {counted(first.hops, 'hop')}{width}")
+    for path in paths:
+        print_wrapped(_path_text(path), indent=2)
+
+
+def _path_text(path: ClusterPath) -> str:
+    def name(stop: Stop) -> str:
+        return (
+            stop.name if stop.kind in ("NET", "NVS") or stop.name.startswith(stop.kind) else f"{stop.kind} {stop.name}"
+        )
+
+    text = name(path.stops[0])
+    for before, stop in pairwise(path.stops):
+        text += f" ={path.fabric}=> " if before.kind == stop.kind == "NET" else " > "
+        text += name(stop)
+    return text

@@ -1,0 +1,1 @@
+"""Paths between the ranks of many hosts, after sccl's path finder."""

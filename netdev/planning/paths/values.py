@@ -1,0 +1,48 @@
+"""What the path finder answers with."""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import Struct
+
+
+class Transport(IntEnum):
+    """How two ranks meet, from best to worst. The numbers are the bytes of a transport map."""
+
+    SELF = 0  # one device
+    NVLINK = 1  # xGMI too
+    PCI = 2  # switches only
+    RDMA_DIRECT = 3  # NIC to NIC, with no CPU on the way
+    HOST = 4  # through a CPU, which includes TCP
+    NONE = 5
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Stop(Struct, frozen=True):
+    """A node on a path, by its name in its host's topology."""
+
+    host: str
+    kind: str  # GPU, NVS, PCI, CPU, NIC or NET
+    name: str
+
+
+class ClusterPath(Struct, frozen=True, kw_only=True):
+    transport: Transport
+    bandwidth: float | None  # GB/s of the narrowest link; None where there is no link
+    stops: tuple[Stop, ...]
+    fabric: str | None = None  # that joins the two hosts
+
+    @property
+    def hops(self) -> int:
+        return len(self.stops) - 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "transport": self.transport.name,
+            "bandwidth": self.bandwidth,
+            "hops": self.hops,
+            "fabric": self.fabric,
+            "stops": [{"host": stop.host, "kind": stop.kind, "name": stop.name} for stop in self.stops],
+        }
