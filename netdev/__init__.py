@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from netdev.backend.work import Request
 from netdev.cluster.errors import JobFailed, RanksMissing
 from netdev.cluster.job import Job, join
+from netdev.cluster.mesh import Mesh
 from netdev.cluster.ray_store import RayStore
 from netdev.cluster.records import RankInfo
 from netdev.cluster.rendezvous import Rendezvous
@@ -36,6 +37,11 @@ from netdev.model.errors import (
 )
 from netdev.model.host import Host
 from netdev.model.key import NetDevInfo
+from netdev.planning.paths.cluster import Cluster
+from netdev.planning.paths.values import ClusterPath, Transport
+from netdev.planning.ranktable.reader import load_rank_table
+from netdev.planning.ranktable.table import RankTable
+from netdev.planning.ranktable.writer import dump_rank_table
 from netdev.registry.connection import Connection, Listener
 from netdev.registry.inner import Counters, InnerNetDev
 from netdev.registry.lease import Lease
@@ -67,6 +73,8 @@ __all__ = [
     "BackendUnavailable",
     "Choice",
     "Closed",
+    "Cluster",
+    "ClusterPath",
     "Config",
     "ConnectFailed",
     "Connection",
@@ -87,6 +95,7 @@ __all__ = [
     "JobHandle",
     "Lease",
     "Listener",
+    "Mesh",
     "MessageTooLong",
     "NetDevError",
     "NetDevInfo",
@@ -99,6 +108,7 @@ __all__ = [
     "Protocol",
     "QueueFull",
     "RankInfo",
+    "RankTable",
     "RanksMissing",
     "RayStore",
     "Region",
@@ -109,15 +119,18 @@ __all__ = [
     "Severity",
     "Timeouts",
     "Topology",
+    "Transport",
     "Unsupported",
     "discover",
     "doctor",
     "dump_host",
+    "dump_rank_table",
     "env",
     "join",
     "load_config",
     "load_host",
     "load_hosts",
+    "load_rank_table",
     "overlay",
     "plan",
     "select",

@@ -1,14 +1,13 @@
 """How a job fails, in a form that travels to every rank."""
 
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from netdev.model.errors import DeadlineExceeded, NetDevError
+from netdev.planning.wording import ranks_text
 
-_MOST_RUNS = 32
 _MOST_CHARACTERS = 4000
 
 
@@ -25,15 +24,6 @@ class JobFailed(NetDevError):
 
 class RanksMissing(JobFailed, DeadlineExceeded):
     """``ranks`` had not made the call by the deadline."""
-
-
-def ranks_text(ranks: Iterable[int]) -> str:
-    """Return "rank 3", or "ranks 3, 8-15"."""
-    ordered = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_RUNS]]
-    more = sum(map(len, runs[_MOST_RUNS:]))
-    return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(words)}{f' and {more} more' if more else ''}"
 
 
 def missing(ranks: Iterable[int], round_number: int) -> RanksMissing:

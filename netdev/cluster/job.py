@@ -1,7 +1,7 @@
 """``join``, and the Job that it returns."""
 
 import atexit
-import operator
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -12,17 +12,27 @@ from typing import Any, Self
 
 from netdev.backend.queue import checked_timeout
 from netdev.cluster.carrier import GRACE_S, MAX_PART_BYTES, Carrier
-from netdev.cluster.errors import JobFailed, ranks_text
+from netdev.cluster.errors import JobFailed
 from netdev.cluster.launchers import open_carrier, route_address
-from netdev.cluster.records import RankInfo, introduce, unpack_host
+from netdev.cluster.mesh import Mesh
+from netdev.cluster.planning import Placement
+from netdev.cluster.records import RankInfo, checked_rank, introduce, unpack_host
 from netdev.cluster.store import StoreLost
 from netdev.cluster.wire import JobHandle
 from netdev.config.loading import ConfigLike, load_config
 from netdev.config.values import Config
+from netdev.model.enums import JfcMode
 from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument
 from netdev.model.host import Host
 from netdev.model.key import Address
+from netdev.planning.api import wishes_of
+from netdev.planning.paths.cluster import Cluster
+from netdev.planning.values import Plan
+from netdev.planning.wording import ranks_text
 from netdev.registry.connection import checked_bytes
+from netdev.registry.manager import NetDevManager
+
+log = logging.getLogger("netdev")
 
 DEFAULT_TIMEOUT_S = 300.0
 _CALLS = {b"a": "allgather", b"b": "barrier", b"c": "broadcast", b"j": "join", b"m": "mesh"}
@@ -105,13 +115,53 @@ class Job:
         """Each host as its lowest rank sees it, in the order of those. A container with its own network is one too."""
         return tuple(unpack_host(packed, rank) for rank, packed in self._roster.packed_hosts.items())
 
+    @cached_property
+    def _placement(self) -> Placement:
+        return Placement(self._roster, self.hosts)
+
+    def plan(self, *, nics: str | None = None, require: str | None = None) -> Plan:
+        """Return the device of every rank, as ``netdev.plan`` does. This opens nothing, and waits for no one."""
+        return self._placement.plan(wishes_of(nics=nics, require=require, config=self._config))
+
+    def cluster(self) -> Cluster:
+        """Return the transports and paths between this job's ranks."""
+        return Cluster(self._placement.hosts, places=self._placement.places, config=self._config)
+
+    def mesh(
+        self,
+        *,
+        nics: str | None = None,
+        require: str | None = None,
+        jfc_mode: JfcMode | str | None = None,
+        timeout: float | None = None,
+    ) -> Mesh:
+        """Agree on the plan and open this rank's devices. Every rank calls it; none connects yet.
+
+        A PlanError is raised on every rank alike, and the job goes on. Any later failure ends the job.
+        """
+        plan = self.plan(nics=nics, require=require)
+        for warning in plan.warnings if self.rank == 0 else ():
+            log.warning("%s", warning)
+        manager = NetDevManager(config=self._config, jfc_mode=jfc_mode)
+        try:
+            mesh = Mesh(self.rank, self.ranks, plan, manager, lambda data: self._gather(b"m", data, timeout))
+        except BaseException as error:
+            if isinstance(error, JobFailed):
+                self._fail(error)
+            self.abort(f"it cannot open its devices: {error}")
+            manager.close()
+            raise
+        self._owned.callback(mesh.close)
+        self._watch(mesh._break)
+        return mesh
+
     def allgather(self, data: bytes, timeout: float | None = None) -> list[bytes]:
         """Return every rank's data, in rank order. The sizes may differ."""
         return self._gather(b"a", checked_bytes("what is gathered", data), timeout)
 
     def broadcast(self, data: bytes | None = None, root: int = 0, timeout: float | None = None) -> bytes:
         """Return rank ``root``'s data. What the other ranks pass is ignored."""
-        root = self._checked_rank(root)
+        root = checked_rank(root, self.world_size)
         own = checked_bytes("what is broadcast", data) if root == self.rank else b""
         parts = self._gather(b"c", root.to_bytes(4) + own, timeout)
         if odd := [rank for rank, part in enumerate(parts) if part[:4] != parts[0][:4]]:
@@ -143,11 +193,6 @@ class Job:
             if idle:
                 self._turn.release()
             self._owned.close()
-
-    def _checked_rank(self, rank: int) -> int:
-        if isinstance(rank, bool) or not hasattr(rank, "__index__") or not 0 <= rank < self.world_size:
-            raise InvalidArgument(f"the job has ranks 0 to {self.world_size - 1}, and no {rank!r}")
-        return operator.index(rank)
 
     def _gather(self, call: bytes, data: bytes, timeout: float | None) -> list[bytes]:
         timeout_s = checked_timeout(timeout, self._timeout_s)

@@ -1,12 +1,12 @@
 """What the ranks tell each other on joining: first who they are, then their GPUs, and each host once."""
 
 import hashlib
+import operator
 import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import groupby
 from pathlib import Path
 
 import msgspec
@@ -22,6 +22,8 @@ from netdev.discovery.sources import MAX_FILE_BYTES
 from netdev.model.errors import InvalidArgument
 from netdev.model.host import Gpu, Host
 from netdev.model.key import Address
+from netdev.planning.planner import visible_gpus
+from netdev.planning.wording import runs
 
 
 class RankGpu(Struct, frozen=True, array_like=True):
@@ -90,7 +92,7 @@ def introduce(
     if rank in speakers.values():
         host = machine if simulated else survey(plugins or load_plugins(config))[0]
         packed = zlib.compress(msgspec.msgpack.encode(host))
-    visible = sorted((item for item in machine.gpus if not item.hidden), key=_number)
+    visible = visible_gpus(machine)
     local_rank = sum(identity.host_hash == own.host_hash for identity in identities[:rank])
     equipment = _Equipment(len(visible), _own_gpu(machine, visible, gpu, local_rank), packed)
     equipments = [decoded(part, _Equipment, at) for at, part in enumerate(allgather(msgspec.msgpack.encode(equipment)))]
@@ -101,6 +103,12 @@ def introduce(
         list(dict.fromkeys(identity.route for identity in identities if identity.route)),
         any(identity.simulated for identity in identities),
     )
+
+
+def checked_rank(rank: int, world_size: int) -> int:
+    if isinstance(rank, bool) or not hasattr(rank, "__index__") or not 0 <= rank < world_size:
+        raise InvalidArgument(f"the job has ranks 0 to {world_size - 1}, and no {rank!r}")
+    return operator.index(rank)
 
 
 def unpack_host(packed: bytes, rank: int) -> Host:
@@ -158,12 +166,7 @@ def _namespace(kind: str) -> int:
 
 
 def _cpu_list(cpus: set[int]) -> str:
-    runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def _number(gpu: Gpu) -> int:
-    return gpu.index if gpu.visible_index is None else gpu.visible_index
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs(cpus))
 
 
 def _own_gpu(machine: Host, visible: list[Gpu], wanted: int | None, local_rank: int) -> RankGpu | None:

@@ -1,7 +1,7 @@
 """From hosts to a plan: a pure function, so every process that holds the same hosts gets the same answer."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,8 @@ class Wishes:
     ranks: int | None = None
     require_rdma: bool = False
     first_rank: int = 0
+    # For a host of a running job: each of its ranks, with its physical GPU. It replaces ranks and first_rank.
+    placement: Callable[[Host], Sequence[tuple[int, int | None]]] | None = None
 
     def pool(self, host: Host) -> Pool:
         return Pool.of(Survey(host, self.peer.version if self.peer else 4), self.nic_filter)
@@ -55,7 +57,7 @@ def make_plan(hosts: Sequence[Host], wishes: Wishes) -> Plan:
         fabric=selection.fabric,
         why=selection.why,
         hosts=tuple(plans),
-        ranks=tuple(choice for plan in plans for choice in plan.ranks),
+        ranks=tuple(sorted((choice for plan in plans for choice in plan.ranks), key=lambda choice: choice.rank)),
         warnings=tuple(warnings),
     )
 
@@ -117,12 +119,20 @@ class _Seating:
         self.pool, self.first_rank, self.host = pool, first_rank, pool.survey.host
         self.visible = visible_gpus(self.host)
         self.count = wishes.ranks or len(self.visible) or 1
-        self.pins = [pins.get(first_rank + local, []) for local in range(self.count)]
+        shown = [gpu.index for gpu in self.visible]
+        placed = [(first_rank + local, shown[local % len(shown)] if shown else None) for local in range(self.count)]
+        idle = [gpu.index for gpu in self.host.gpus if gpu.hidden and self.visible]
+        if wishes.placement:
+            placed = list(wishes.placement(self.host))
+            self.first_rank, self.count = placed[0][0], len(placed)
+            taken = {gpu for _, gpu in placed}
+            idle = [gpu.index for gpu in self.host.gpus if gpu.index not in taken and taken != {None}]
+        self.ranks, self.gpus = [rank for rank, _ in placed], [gpu for _, gpu in placed]
+        self.pins = [pins.get(rank, []) for rank in self.ranks]
         self.terminals = [*pool.candidates, *pool.spare]
         self.reserve = len(self.terminals)
-        gpus = [self.visible[local % len(self.visible)].index if self.visible else None for local in range(self.count)]
-        seats = [Seat(gpu, self._pinned(pins, wishes)) for gpu, pins in zip(gpus, self.pins, strict=True)]
-        seats += [Seat(gpu.index) for gpu in self.host.gpus if gpu.hidden and self.visible]
+        seats = [Seat(gpu, self._pinned(pins, wishes)) for gpu, pins in zip(self.gpus, self.pins, strict=True)]
+        seats += map(Seat, idle)
         order = sorted(range(len(seats)), key=lambda at: seats[at].gpu or 0)
         self.seats = tuple(seats[at] for at in order)
         self.seat_of = {local: place for place, local in enumerate(order)}
@@ -230,11 +240,13 @@ def _host_plan(
     addresses = {function.key: function.address for function in host.pci}
     holders = Counter(addr for nic in seating.pool.survey.ports for addr in {end.addr for end in nic.endpoints})
     facts = [_facts(item, net.numa, addresses, holders) for item, net in zip(terminals, layout.nets, strict=True)]
+    gpus: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host.gpus}
+    numbers: dict[int | None, int] = {gpu.index: at for at, gpu in enumerate(seating.visible)}
     choices = []
     for local in range(seating.count):
         outcome, pins = outcomes[seating.seat_of[local]], seating.pins[local]
-        gpu = seating.visible[local % len(seating.visible)] if seating.visible else None
-        key: dict[str, Any] = {"rank": seating.first_rank + local, "dev_id": gpu.index if gpu else 0}
+        gpu = gpus.get(seating.gpus[local])
+        key: dict[str, Any] = {"rank": seating.ranks[local], "dev_id": gpu.index if gpu else 0}
         pinned = {"port_type": pins[0].port_type, "dev_id": pins[0].dev_id or key["dev_id"]} if pins else {}
         devices = [Device(**key, **fact, path=path) for fact, path in zip(facts, outcome.paths, strict=True)]
         first = outcome.nics[0] if outcome.nics else None
@@ -244,7 +256,7 @@ def _host_plan(
                 **(key | own | pinned),
                 host=host.hostname,
                 local_rank=local,
-                gpu=local % len(seating.visible) if gpu else None,
+                gpu=numbers.get(seating.gpus[local]),
                 gpu_pci=addresses.get(gpu.pci, gpu.pci) if gpu and gpu.pci else None,
                 cpus=outcome.cpus,
                 bandwidth=outcome.bandwidth,

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import netdev
-from netdev.cluster.errors import ranks_text
+from netdev.planning.wording import ranks_text
 from tests.cluster.support import free_port, member, run_job, together
 
 
