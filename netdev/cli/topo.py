@@ -10,7 +10,8 @@ from netdev.cli.output import console, print_json, warn
 from netdev.cli.snapshot import host_option, skeleton_option
 from netdev.config.values import Config
 from netdev.discovery.sources import host_from
-from netdev.model.errors import InvalidArgument
+from netdev.model.errors import InvalidArgument, PlanError
+from netdev.planning.api import plan
 from netdev.topology import Node, PathRules, Topology
 from netdev.topology.report import check_size, report
 
@@ -71,4 +72,16 @@ def command(
 
 
 def _chosen(topology: Topology, config: Config) -> tuple[dict[Node, str], dict[Node, list[Node]]]:
-    return {}, {}
+    """Return the ports that the planner chooses, each with its ranks, and the ports of each GPU or CPU."""
+    try:
+        choices = plan(topology.host, config=config).ranks
+    except PlanError:  # netdev plan says why, and such a host is the one most worth seeing
+        return {}, {}
+    ranks: dict[Node, list[str]] = {}
+    uses: dict[Node, list[Node]] = {}
+    for choice in choices:
+        for net in (topology.net(device.label) for device in choice.devices if device.nic):
+            ranks.setdefault(net, []).append(str(choice.rank))
+            user = topology.gpu(choice.dev_id) if topology.gpus else net.cpu_node
+            uses.setdefault(user or net, []).append(net)
+    return {net: f"rank{'s' * (len(its) > 1)} {', '.join(its)}" for net, its in ranks.items()}, uses

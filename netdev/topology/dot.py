@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from netdev.topology import labels
 from netdev.topology.labels import Marks
-from netdev.topology.nodes import LinkKind, NetNode, Node
+from netdev.topology.nodes import LinkKind, NetNode, Node, NodeKind
 from netdev.topology.svg import CHOSEN, FILLS, SIDE_LINK
 
 
@@ -13,7 +13,7 @@ def to_dot(name: str, all_nodes: Sequence[Node], marks: Marks) -> str:
     numbers = {node: number for number, node in enumerate(nodes)}
     lines = [
         f"graph {_quoted(labels.plain(name))} {{",
-        "  rankdir=LR;",
+        '  graph [rankdir=LR, fontname="Helvetica"];',
         '  node [shape=box, style="rounded,filled", fontname="Helvetica", fontsize=10];',
         '  edge [fontname="Helvetica", fontsize=9];',
     ]
@@ -35,8 +35,9 @@ def to_dot(name: str, all_nodes: Sequence[Node], marks: Marks) -> str:
         for link in node.links:
             if numbers.get(link.target, -1) > numbers[node]:
                 in_tree = link.kind in (LinkKind.PCI, LinkKind.NET)
+                ranks = in_tree or link.target.kind is NodeKind.NVS
                 label = _quoted(f"{labels.link_name(link)} {labels.figure(link.bandwidth)} GB/s")
-                style = "" if in_tree else f', color="{SIDE_LINK}", constraint=false'
+                style = ("" if in_tree else f', color="{SIDE_LINK}"') + ("" if ranks else ", constraint=false")
                 lines.append(f"  n{numbers[node]} -- n{numbers[link.target]} [label={label}{style}];")
     return "\n".join([*lines, "}\n"])
 

@@ -22,7 +22,7 @@ FILLS = {
 CHOSEN, SIDE_LINK = "#1a7f37", "#7a4fc9"
 _INK, _FAINT, _LINE, _PANEL, _CHOSEN_FILL = "#1f2328", "#57606a", "#8c959f", "#f8f9fb", "#dcf5e3"
 
-_WIDTHS = {NodeKind.CPU: 150, NodeKind.PCI: 134, NodeKind.GPU: 216, NodeKind.NIC: 216, NodeKind.NET: 196}
+_WIDTHS = {NodeKind.CPU: 168, NodeKind.PCI: 134, NodeKind.GPU: 216, NodeKind.NIC: 216, NodeKind.NET: 196}
 _MARGIN, _HEADER, _PADDING, _PANEL_GAP = 16, 58, 12, 30
 _ROW, _BOX, _GAP, _PORT_GAP = 40, 34, 88, 20
 _BAR, _BAR_GAP, _MAX_BULGE = 30, 20, 150
