@@ -12,6 +12,7 @@ from netdev.model.key import Address, parse_address
 Network = IPv4Network | IPv6Network
 
 
+@lru_cache(maxsize=256)  # a host names each of its addresses several times
 def address_of(text: str) -> Address:
     """Return the bare address: no scope, and IPv4 where it is IPv4-mapped."""
     bare = text.partition("%")[0]

@@ -1,16 +1,17 @@
 """The control address: where a host's ranks listen and meet. Never the hostname's address, never a resolver's route."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from netdev.model.errors import PlanError
 from netdev.model.key import Address
 from netdev.planning.addresses import Network, address_of, network_order
 from netdev.planning.nics import Survey
-from netdev.planning.reach import Terminal, find_rails, sends_to
+from netdev.planning.reach import Terminal, find_rails, reaches, sends_to
 from netdev.planning.routing import Hop
 from netdev.planning.values import Control
+from netdev.planning.wording import listed
 
 
 class Pick(NamedTuple):
@@ -125,3 +126,14 @@ def _source(own: list[Terminal], hop: Hop, peer: Address) -> Terminal | None:
 
     fitting = (item for item in own if item.end.addr and item.end.addr.is_loopback == peer.is_loopback)
     return min(fitting, key=fit, default=None)
+
+
+def doubts(picks: Sequence[Pick]) -> Iterator[str]:
+    """Say where the hosts' control addresses are known not to work together."""
+    known = [pick.terminal for pick in picks if pick.terminal and pick.terminal.is_routed]
+    if apart := [other for other in known[1:] if not reaches(known[0], other)]:
+        hosts = listed(f"{item.survey.host.hostname} ({item.end.addr})" for item in apart)
+        first = f"{known[0].survey.host.hostname} ({known[0].end.addr})"
+        yield f"no route joins the control addresses of {first} and {hosts}"
+    elif not _distinct(known):
+        yield "some hosts have the same control address; netdev doctor names them"

@@ -10,7 +10,7 @@ from netdev.model.key import Address
 from netdev.planning.addresses import address_of, network_order
 from netdev.planning.filters import NicFilter
 from netdev.planning.nics import Fabric, Nic, Survey
-from netdev.planning.reach import Rail, Segment, Terminal, components, find_rails, network_text, sends_to
+from netdev.planning.reach import Groups, Rail, Segment, Terminal, find_rails, network_text, sends_to
 from netdev.planning.wording import counted, listed, speed_text
 
 
@@ -110,9 +110,11 @@ class Wiring:
             return []
         terminals = self.terminals if terminals is None else terminals
         first: dict[Rail, Pool] = {}
-        edges = [(pool, first.setdefault(self.rails[item], pool)) for pool, row in terminals.items() for item in row]
-        groups = components(terminals, edges)
-        largest = {*max(groups, key=len)}
+        groups = Groups(terminals)
+        for pool, row in terminals.items():
+            for terminal in row:
+                groups.join(pool, first.setdefault(self.rails[terminal], pool))
+        largest = {*max(groups.members(), key=len)}
         return [pool for pool in terminals if pool not in largest]
 
 
@@ -283,7 +285,8 @@ def keep_reaching(pool: Pool, peer: Address) -> None:
     bare = address_of(str(peer))
 
     def reaching(terminal: Terminal) -> Terminal | None:
-        return next((item for item in pool.offers[terminal.nic] if sends_to(item, bare)), None)
+        fitting = (item for item in pool.offers[terminal.nic] if sends_to(item, bare))
+        return min(fitting, key=lambda item: (item.end.roce_v1, bare not in (item.end.subnet or ())), default=None)
 
     found = {
         terminal.nic: other for terminal in pool.candidates if terminal.is_routed and (other := reaching(terminal))

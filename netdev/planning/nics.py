@@ -42,7 +42,8 @@ class Flaw(StrEnum):
     OTHER = "other"
 
 
-class Endpoint(Struct, frozen=True):
+# A large job has these by the hundred thousand. They form no cycles, and with gc=False cost the collector nothing.
+class Endpoint(Struct, frozen=True, gc=False):
     """One address of a NIC. All that is not known is None, the address too."""
 
     addr: Address | None = None
@@ -59,7 +60,7 @@ class Endpoint(Struct, frozen=True):
         return self.gid is not None and self.gid.type in (GidType.ROCE_V1, GidType.IB)
 
 
-class Nic(Struct, frozen=True, kw_only=True, eq=False):
+class Nic(Struct, frozen=True, kw_only=True, eq=False, gc=False):
     """An interface, an RDMA port or a UB port."""
 
     name: str
@@ -209,7 +210,7 @@ class Survey:
             return Endpoint(addr, None, name, gid)
         if name is None or name not in self._interfaces or not self._interfaces[name].up:
             return None
-        return next((Endpoint(addr, net, name, gid) for own, net in self.router.addresses[name] if own == addr), None)
+        return next((Endpoint(own, net, name, gid) for own, net in self.router.addresses[name] if own == addr), None)
 
     def _interface_of(self, port: RdmaPort, endpoints: list[Endpoint]) -> Interface | None:
         for name in (*(end.interface for end in endpoints), port.interface, *(gid.interface for gid in port.gids)):

@@ -12,7 +12,7 @@ from netdev.model.host import Gpu, Host
 from netdev.model.key import Address
 from netdev.planning import fabric as fabrics
 from netdev.planning.addresses import address_of
-from netdev.planning.control import Pick, choose_controls
+from netdev.planning.control import Pick, choose_controls, doubts
 from netdev.planning.fabric import Pool, Selection
 from netdev.planning.filters import NicFilter
 from netdev.planning.layout import Layout, Outcome, Seat
@@ -49,7 +49,7 @@ def make_plan(hosts: Sequence[Host], wishes: Wishes) -> Plan:
     if selection.fabric is Fabric.TCP and wishes.require_rdma:
         raise PlanError(f"RDMA is required, but {selection.why}")
     warnings = [*selection.warnings, *_check_joined(selection), *_unmatched(pools, wishes.nic_filter)]
-    warnings += fabrics.narrow(selection)
+    warnings += [*fabrics.narrow(selection), *doubts(controls)]
     if len(pools) == 1 and wishes.peer and not wishes.peer_is_root and selection.fabric is Fabric.ROCE:
         fabrics.keep_reaching(pools[0], wishes.peer)
     plans = assign(selection, controls, wishes)

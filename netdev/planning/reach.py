@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ T = TypeVar("T", bound=Hashable)
 _FULL_MEMBER = 0x8000  # the top bit of a partition key
 
 
-class Terminal(Struct, frozen=True, eq=False):
+class Terminal(Struct, frozen=True, eq=False, gc=False):
     """One end of a possible connection: a NIC of a host, at one of its addresses."""
 
     survey: Survey
@@ -102,31 +102,40 @@ class Rail:
 
 def find_rails(terminals: Sequence[Terminal]) -> dict[Terminal, Rail]:
     """Return the rail of each terminal of one fabric, in time that grows with their number and not with the pairs."""
-    edges = []
+    groups = Groups(terminals)
     for senders, receivers in _likely_pairs(terminals):
         for sender in senders:
             others = (other for other in receivers if other.survey is not sender.survey)
-            if partner := next((other for other in others if reaches(sender, other)), None):
-                edges.append((sender, partner))
-    return {member: rail for rail in map(Rail, components(terminals, edges)) for member in rail.members}
+            joined = (other for other in others if groups.together(sender, other) or reaches(sender, other))
+            if partner := next(joined, None):
+                groups.join(sender, partner)
+    return {member: rail for rail in map(Rail, groups.members()) for member in rail.members}
 
 
-def components(nodes: Iterable[T], edges: Iterable[tuple[T, T]]) -> list[list[T]]:
-    """Return the connected groups of nodes, all in the order given."""
-    leader = {node: node for node in nodes}
+class Groups(Generic[T]):
+    """Disjoint sets, which keep the order that their members were given in."""
 
-    def find(node: T) -> T:
-        while leader[node] != node:
-            leader[node] = leader[leader[node]]
-            node = leader[node]
-        return node
+    def __init__(self, members: Iterable[T]) -> None:
+        self._leader = {member: member for member in members}
 
-    for one, other in edges:
-        leader[find(one)] = find(other)
-    groups = defaultdict(list)
-    for node in leader:
-        groups[find(node)].append(node)
-    return list(groups.values())
+    def _find(self, member: T) -> T:
+        leader = self._leader
+        while leader[member] != member:
+            leader[member] = leader[leader[member]]
+            member = leader[member]
+        return member
+
+    def together(self, one: T, other: T) -> bool:
+        return self._find(one) == self._find(other)
+
+    def join(self, one: T, other: T) -> None:
+        self._leader[self._find(one)] = self._find(other)
+
+    def members(self) -> list[list[T]]:
+        groups = defaultdict(list)
+        for member in self._leader:
+            groups[self._find(member)].append(member)
+        return list(groups.values())
 
 
 def _likely_pairs(terminals: Sequence[Terminal]) -> Iterator[tuple[list[Terminal], list[Terminal]]]:

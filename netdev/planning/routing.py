@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from netdev.model.host import Host
 from netdev.model.key import Address
@@ -11,7 +12,7 @@ from netdev.planning.addresses import Network, address_and_subnet, address_of, n
 MAIN_TABLE, MAIN_PRIORITY, FALLBACK_TABLE = 254, 32766, 253
 
 
-class Hop(NamedTuple):
+class Hop(Struct, frozen=True, gc=False):
     """A route, parsed."""
 
     to: Network
@@ -21,7 +22,7 @@ class Hop(NamedTuple):
     src: Address | None = None
 
 
-class _Policy(NamedTuple):
+class _Policy(Struct, frozen=True, gc=False):
     priority: int
     table: int
     src: Network | None = None
@@ -80,11 +81,8 @@ class Router:
         """
         for policy in self._policies:
             if policy.applies_to(src, bound) and (policy.to is None or to in policy.to):
-                hops = [
-                    hop
-                    for hop in self._tables.get(policy.table, ())
-                    if (bound is None or hop.interface in (bound, None)) and to in hop.to
-                ]
+                table = self._tables.get(policy.table, ())
+                hops = [hop for hop in table if (bound is None or hop.interface in (bound, None)) and to in hop.to]
                 if hops:
                     best = hops[0]
                     tied = (hop for hop in hops if hop.metric == best.metric and hop.to.prefixlen == best.to.prefixlen)

@@ -12,7 +12,7 @@ from netdev.planning.addresses import Network, with_scope
 from netdev.planning.nics import Fabric
 
 
-class Control(Struct, frozen=True, kw_only=True):
+class Control(Struct, frozen=True, kw_only=True, gc=False):
     """The IP address that a host's ranks meet on. ``addr`` is None where the host's addresses are not known."""
 
     interface: str | None
@@ -23,7 +23,7 @@ class Control(Struct, frozen=True, kw_only=True):
         return {"interface": self.interface, "addr": _text(self.addr), "why": self.why}
 
 
-class Device(Struct, frozen=True, kw_only=True):
+class Device(Struct, frozen=True, kw_only=True, gc=False):
     """A NIC as one rank would use it."""
 
     rank: int
@@ -101,7 +101,7 @@ class Choice(Device, frozen=True, kw_only=True):
         }
 
 
-class Rejection(Struct, frozen=True, kw_only=True):
+class Rejection(Struct, frozen=True, kw_only=True, gc=False):
     nic: str
     port: int | None
     why: str

@@ -25,7 +25,7 @@ def transport_mismatch(checkup: Checkup) -> Iterator[Finding]:
     lacking = [site for site in left_out if site.pool not in checkup.stranded]
     if fabric is Fabric.TCP or not lacking:
         return
-    if 2 * len(having) < len(lacking):
+    if len(having) < len(lacking):
         for site in having:
             yield site.finding(
                 "transport-mismatch",

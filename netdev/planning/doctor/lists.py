@@ -18,6 +18,7 @@ VERBS = (Fabric.INFINIBAND, Fabric.ROCE, Fabric.RDMA)
 class Complaint(NamedTuple):
     severity: Severity
     text: str  # completes "NAME=value ..."
+    by_hardware: bool = False  # a port's own fault may be the cause, and not the value
 
 
 def fails(text: str) -> Complaint:
@@ -95,7 +96,8 @@ def nccl_ports(site: Site, value: str) -> Iterator[Complaint]:
     if not taken and (nics or not names.exclude):
         insists = site.host.env.get("NCCL_NET", "").lower() == "ib"
         end = "NCCL will fail" if insists else "NCCL falls back to TCP without a word"
-        yield (fails if insists else harms)(f"{strange or 'matches no usable port'}, so {end}; {_known(nics)}")
+        complaint = (fails if insists else harms)(f"{strange or 'matches no usable port'}, so {end}; {_known(nics)}")
+        yield complaint._replace(by_hardware=all(nic.flaw for nic in nics))
     if strange:
         yield harms(strange)
     if len(layers := {nic.fabric for nic in taken} - {Fabric.RDMA}) > 1:
@@ -124,7 +126,7 @@ def _against_plan(site: Site, taken: Sequence[Nic]) -> Iterator[Complaint]:
     for nic in taken:
         if nic not in meant and not nic.flaw and site.uses_rdma:
             why = site.pool.rejected.get(nic) or f"is {nic.fabric}, and the plan uses {site.plan.fabric}"
-            yield harms(f"admits {nic.label}, which {why}")
+            yield harms(f"admits {nic.label}, which {why}")._replace(by_hardware=True)
 
 
 def plain_interfaces(site: Site, value: str) -> Iterator[Complaint]:
@@ -209,7 +211,11 @@ def ucx_devices(site: Site, value: str) -> Iterator[Complaint]:
         yield fails(f"leaves no usable device; {_known(site.survey.nics)}")
     ports = [nic for nic in taken if nic.fabric is not Fabric.TCP]
     yield from _against_plan(site, ports)
-    if site.plan.fabric in VERBS and not ports:
+    if (
+        site.plan.fabric in VERBS
+        and not ports
+        and "UCX_NET_DEVICES" not in site.host.env.get("VLLM_NIC_SELECTION_VARS", "")
+    ):
         yield harms(f"lists no RDMA port, and so puts UCX on TCP though {site.plan.fabric} works")
     if len(ports) == len(taken) and site.plan.control.interface:
         yield Complaint(Severity.INFO, f"also filters TCP, which some programs need: add {site.plan.control.interface}")

@@ -27,6 +27,20 @@ def no_usable_nic(checkup: Checkup) -> Iterator[Finding]:
                 fix="bring an interface up and give it an address (ip link set DEV up; ip address add), "
                 "or give the container a network",
             )
+    for site in checkup.sites if len(checkup.hosts) > 1 else ():
+        interfaces = [nic for nic in site.survey.interfaces.values() if not nic.flaw]
+        if (
+            site.pool not in checkup.stranded
+            and site.survey.addresses_known
+            and all(nic.is_loopback for nic in interfaces)
+        ):
+            yield site.finding(
+                "no-usable-nic",
+                Severity.ERROR,
+                "",
+                f"has {site.plan.fabric}, but no IP interface other than loopback for its ranks to meet the others on",
+                "bring an interface up and give it an address (ip link set DEV up; ip address add)",
+            )
 
 
 def unusable_ports(checkup: Checkup) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """env-conflict: variables in another framework's syntax, that name nothing or too much, or that contradict the plan."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -17,15 +18,19 @@ _UCX_RDMA = ("all", "ib", "rc", "dc", "ud", "srd")
 
 
 def env_conflict(checkup: Checkup) -> Iterator[Finding]:
-    for site in checkup.sites:
-        for name, value in site.host.env.items():
-            if name not in _JUDGES or not value:
-                continue
-            framework, judge = _JUDGES[name]
-            # The first complaint is the cause; the later ones would be its effects.
-            if complaint := next(judge(site, value), None):
-                fix = f'unset {name}, or set it from the plan: eval "$(netdev env {framework})"'
-                yield site.finding("env-conflict", complaint.severity, "", f"{name}={value!r} {complaint.text}", fix)
+    # A judge's first complaint is the cause, and the later ones would be its effects.
+    verdicts = {
+        (site, name, value): next(_JUDGES[name][1](site, value), None)
+        for site in checkup.sites
+        for name, value in site.host.env.items()
+        if name in _JUDGES and value
+    }
+    suits = Counter((name, value) for (_, name, value), complaint in verdicts.items() if complaint is None)
+    for (site, name, value), complaint in verdicts.items():
+        # Where a value suits most hosts, the host whose ports differ has a finding for that.
+        if complaint and not (complaint.by_hardware and 2 * suits[name, value] > len(checkup.hosts)):
+            fix = f'unset {name}, or set it from the plan: eval "$(netdev env {_JUDGES[name][0]})"'
+            yield site.finding("env-conflict", complaint.severity, "", f"{name}={value!r} {complaint.text}", fix)
 
 
 def _own_address(site: Site, value: str, *, listens: bool = False) -> Iterator[Complaint]:

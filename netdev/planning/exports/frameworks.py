@@ -198,10 +198,9 @@ def vllm(target: Target) -> _Variables:
         "VLLM_GPU_NIC_PCIE_MAPPING": ",".join(f"{gpu}={nic}" for gpu, nic in reversed(pairs.items())),
         # Not NCCL_IB_HCA, which must stay the same on all ranks of a host.
         "VLLM_NIC_SELECTION_VARS": f"UCX_NET_DEVICES:{port},NVSHMEM_HCA_LIST:{port}",
-        # Each worker puts its NIC in front of these two: UCX keeps TCP that way, and NVSHMEM gets a list of one.
-        "UCX_NET_DEVICES": _joined(_control(target)) or None,
+        # Each worker would put its NIC in front of what these hold, and so get no list of its own.
+        "UCX_NET_DEVICES": None,
         "NVSHMEM_HCA_LIST": None,
-        "NVSHMEM_ENABLE_NIC_PE_MAPPING": "1",
     }
 
 
