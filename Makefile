@@ -5,8 +5,13 @@ BIN := .venv/bin
 comma := ,
 RUNTIME := .venv/.installed
 DEVELOPMENT := .venv/.installed-$(subst $(comma),-,$(EXTRAS))
+# Debian's pyverbs, alone in a folder so that Debian's other packages do not shadow those of .venv.
+PYVERBS ?= $(CURDIR)/.venv/debian
+IN_RDMA_VM = mkdir -p .venv/debian && ln -sf /usr/lib/python3/dist-packages/pyverbs .venv/debian && \
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(PYVERBS)" RDMA_VM_TIMEOUT=$${RDMA_VM_TIMEOUT:-3600} \
+	tools/rdma-vm env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
-.PHONY: run test lint develop clean
+.PHONY: run test test-rdma bench-rdma lint develop clean
 
 run: $(RUNTIME)
 	$(BIN)/netdev show
@@ -16,6 +21,14 @@ run: $(RUNTIME)
 
 test: develop
 	$(BIN)/pytest -q
+
+# In one boot of a VM with Soft-RoCE. ARGS go to pytest: make test-rdma ARGS='tests/rdma/test_faults.py -k link'
+test-rdma: develop
+	$(BIN)/python -m compileall -q netdev plugins tests
+	$(IN_RDMA_VM) pytest -q -p pytest_timeout -p no:cacheprovider --confcutdir tests/rdma -o testpaths=tests/rdma $(ARGS)
+
+bench-rdma: $(RUNTIME)
+	$(IN_RDMA_VM) python benchmarks/verbs.py $(ARGS)
 
 lint: develop
 	$(BIN)/ruff check .

@@ -1,0 +1,38 @@
+"""The backend's face. pyverbs is imported only on a machine that has an RDMA device."""
+
+from importlib.util import find_spec
+
+from netdev import BackendUnavailable, Host, NetDevInfo, PortType, Protocol
+from netdev.backend import Backend, Capabilities, Device, Inventory
+from netdev_verbs import survey
+from netdev_verbs.library import INSTALL, pyverbs
+from netdev_verbs.options import VerbsOptions
+
+
+class VerbsBackend(Backend):
+    capabilities = Capabilities(
+        protocols=frozenset({Protocol.RDMA}),
+        port_types=frozenset({PortType.HOST_NET, PortType.DEV_NET}),
+        one_sided=True,
+        gpu_memory=True,
+    )
+    Options = VerbsOptions
+
+    def why_unavailable(self) -> str | None:
+        if not (devices := survey.device_names()):
+            why = "the kernel has no RDMA device: load the NIC's driver, or add Soft-RoCE with `rdma link add`"
+            return why if find_spec("pyverbs") else f"{why}. Also, pyverbs is not installed: {INSTALL}"
+        try:
+            pyverbs()
+        except BackendUnavailable as error:
+            return str(error)
+        reasons = {device: survey.why_inaccessible(device) for device in devices}
+        return "; ".join(f"{device}: {why}" for device, why in reasons.items()) if all(reasons.values()) else None
+
+    def discover(self, machine: Host) -> Inventory:
+        return Inventory(rdma_ports=survey.complete(machine.rdma_ports))
+
+    def open(self, info: NetDevInfo) -> Device:
+        from netdev_verbs.device import VerbsDevice  # late: every manager loads this module, and few open RDMA
+
+        return VerbsDevice(survey.find_gid(info), self.capabilities, self.options)

@@ -1,0 +1,102 @@
+"""Registering GPU memory, through a peer-memory module or as a dma-buf."""
+
+import ctypes
+import errno
+import mmap
+import os
+from contextlib import ExitStack
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from netdev import Unsupported
+from netdev.backend import Memory
+from netdev_verbs.library import CallFailed, calling
+from netdev_verbs.port import Port
+
+_PEER_MEMORY = {  # the module to load, and the files that show it loaded
+    "cuda": ("nvidia_peermem", ("module/nvidia_peermem", "kernel/mm/memory_peers/nv_mem")),
+    "rocm": ("amdgpu with PeerDirect", ("kernel/mm/memory_peers/amdkfd", "kernel/memory_peers/amdkfd")),
+}
+_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124
+_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1
+
+
+def register(port: Port, memory: Memory, flags: int) -> tuple[Any, int]:
+    """Return the MR and the address that the NIC knows the memory by, or raise Unsupported with what is missing."""
+    port.check_open()
+    missing = []
+    for name, way in (("dma-buf", _through_dmabuf), ("peer memory", _through_peer_memory)):
+        try:
+            return way(port, memory, flags)
+        except (Unsupported, CallFailed) as error:
+            missing.append(f"No {name}: {error}")
+    raise Unsupported(f"{port.name} cannot register GPU memory; copy the data to the host. {'. '.join(missing)}")
+
+
+def _through_peer_memory(port: Port, memory: Memory, flags: int) -> tuple[Any, int]:
+    module, signs = _PEER_MEMORY[str(memory.gpu)]
+    if not any(Path("/sys", sign).exists() for sign in signs):
+        raise Unsupported(f"the kernel module {module} is not loaded")
+    with calling(f"{module} is loaded, but the NIC's driver refused", memory.size):
+        return port.verbs.MR(port.pd, memory.size, flags, address=memory.address), memory.address
+
+
+def _through_dmabuf(port: Port, memory: Memory, flags: int) -> tuple[Any, int]:
+    try:  # a driver that has dma-buf gets as far as to find this descriptor bad
+        with calling("probing"):
+            port.verbs.DmaBufMR(port.pd, mmap.PAGESIZE, 0, dmabuf=-1)
+    except CallFailed as error:
+        if error.code in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT):
+            raise Unsupported("the NIC's driver lacks it, or the kernel is older than 5.12") from error
+    fd, offset = export_dmabuf(memory)
+    try:
+        with calling("the NIC's driver refused", memory.size):
+            # pyverbs makes the offset into the buffer its address too.
+            return port.verbs.DmaBufMR(port.pd, memory.size, flags, dmabuf=fd, offset=offset), offset
+    finally:
+        os.close(fd)  # the registration holds the buffer
+
+
+def export_dmabuf(memory: Memory) -> tuple[int, int]:
+    """Return a dma-buf's descriptor, and where in it the memory starts."""
+    try:
+        return _export_cuda(memory) if memory.gpu == "cuda" else _export_rocm(memory)
+    except (OSError, AttributeError) as error:  # no library, or one that lacks the call
+        raise Unsupported(f"the GPU's driver library cannot export one: {error}") from error
+
+
+def _export_cuda(memory: Memory) -> tuple[int, int]:
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(cuda, name)(*arguments):
+            raise Unsupported(f"{name} failed with CUDA error {code}")
+
+    ordinal, device, supported, context, fd = c_int(), c_int(), c_int(), c_void_p(), c_int()
+    call("cuPointerGetAttribute", byref(ordinal), _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, c_uint64(memory.address))
+    call("cuDeviceGet", byref(device), ordinal)
+    call("cuDeviceGetAttribute", byref(supported), _CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, device)
+    if not supported:
+        raise Unsupported("the GPU's driver lacks it; NVIDIA's open kernel modules have it")
+    offset = memory.address % mmap.PAGESIZE  # only whole pages can be exported
+    start, size = (
+        c_uint64(memory.address - offset),
+        c_size_t(-(-(offset + memory.size) // mmap.PAGESIZE) * mmap.PAGESIZE),
+    )
+    with ExitStack() as stack:  # this thread may have no context yet
+        call("cuDevicePrimaryCtxRetain", byref(context), device)
+        stack.callback(cuda.cuDevicePrimaryCtxRelease_v2, device)
+        call("cuCtxPushCurrent_v2", context)
+        stack.callback(cuda.cuCtxPopCurrent_v2, byref(context))
+        call("cuMemGetHandleForAddressRange", byref(fd), start, size, _CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, c_uint64(0))
+    return fd.value, offset
+
+
+def _export_rocm(memory: Memory) -> tuple[int, int]:
+    fd, offset = c_int(), c_uint64()
+    export = ctypes.CDLL("libhsa-runtime64.so.1").hsa_amd_portable_export_dmabuf
+    if code := export(c_void_p(memory.address), c_size_t(memory.size), byref(fd), byref(offset)):
+        raise Unsupported(f"hsa_amd_portable_export_dmabuf failed with status {code:#x}")
+    return fd.value, offset.value

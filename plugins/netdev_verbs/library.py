@@ -1,0 +1,114 @@
+"""Loading pyverbs, and working around what it hides or disturbs."""
+
+import errno
+import logging
+import os
+import resource
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from netdev import BackendUnavailable, DeviceError, NetDevError
+
+INSTALL = (
+    "install python3-pyverbs (apt or dnf) and let this Python see it, as a venv made with --system-site-packages does; "
+    "docs/rdma.md has other routes"
+)
+_NAMES = {
+    "addr": ("AH", "AHAttr", "GID", "GlobalRoute"),
+    "cq": ("CQ", "CompChannel"),
+    "device": ("Context", "get_device_list"),
+    "mr": ("DmaBufMR", "MR"),
+    "pd": ("PD",),
+    "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
+    "wr": ("RecvWR", "SGE", "SendWR"),
+}
+_opening = threading.RLock()
+
+
+def _unlock_after_fork() -> None:
+    global _opening
+    _opening = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
+class CallFailed(DeviceError):
+    """A verbs call failed. ``code`` is its errno, where it gave one."""
+
+    code: int | None = None
+
+
+@cache
+def pyverbs() -> Any:
+    """Return pyverbs' classes in one namespace, or raise BackendUnavailable."""
+    # Its first import calls logging.basicConfig, which does nothing while the root logger has a handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        modules = {name: import_module(f"pyverbs.{name}") for name in _NAMES}
+    except ImportError as error:
+        problem = "is not installed" if error.name == "pyverbs" else f"does not load in {sys.executable} ({error})"
+        raise BackendUnavailable(f"pyverbs {problem}: {INSTALL}") from error
+    finally:
+        logging.root.removeHandler(placeholder)
+    return SimpleNamespace(**{name: getattr(modules[at], name) for at, names in _NAMES.items() for name in names})
+
+
+@contextmanager
+def calling(what: str, locks_bytes: int | None = None) -> Iterator[None]:
+    """Turn pyverbs' errors into ours. For a call that pins memory, ``locks_bytes`` is how much, or 0 if unknown."""
+    try:
+        yield
+    except NetDevError:
+        raise
+    except Exception as error:
+        code = getattr(error, "error_code", None)
+        code = abs(code) if code not in (None, 0, -1) else None
+        why = os.strerror(code) if code else str(error)
+        if locks_bytes is not None and code in (errno.ENOMEM, errno.EPERM):  # EPERM is for a limit of 0
+            why += memlock_advice(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], locks_bytes)
+        failure = CallFailed(f"{what}: {why}")
+        failure.code = code
+        raise failure from error
+
+
+def memlock_advice(limit: int, asked: int) -> str:
+    if limit == resource.RLIM_INFINITY:
+        return ""
+    need = f"{asked} bytes" if asked else "its queues"
+    return (
+        f". The locked-memory limit is {limit} bytes, and this needs {need} beside what is already registered. "
+        "Raise it: `ulimit -l unlimited`, `--ulimit memlock=-1` for Docker, `LimitMEMLOCK=infinity` for systemd"
+    )
+
+
+def with_event_fd(create: Callable[[], Any]) -> tuple[Any, int]:
+    """Make a context or a completion channel, and find the descriptor of its events, which pyverbs keeps to itself.
+
+    pyverbs holds the GIL while it waits for an event, so we wait on the descriptor and ask only once it is readable.
+    """
+    with _opening:
+        for _ in range(10):
+            before = _event_fds()
+            created = create()
+            if len(new := _event_fds() - before) == 1:
+                os.set_blocking(fd := new.pop(), False)
+                return created, fd
+            created.close()  # another thread opened or closed one meanwhile
+    raise DeviceError("the descriptor of a device's events does not show in /proc/self/fd")
+
+
+def _event_fds() -> set[int]:
+    found = set()
+    with os.scandir("/proc/self/fd") as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if "infinibandevent" in os.readlink(entry.path):  # noqa: PTH115
+                    found.add(int(entry.name))
+    return found

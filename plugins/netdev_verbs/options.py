@@ -1,0 +1,29 @@
+"""What a user may set under ``[options.verbs]``."""
+
+from dataclasses import dataclass
+
+from netdev import InvalidArgument
+
+_RANGES = {
+    "ack_timeout": (1, 31),
+    "probe_interval": (0.01, 3600),
+    "queue_depth": (1, 8192),
+    "traffic_class": (0, 255),
+    "service_level": (0, 15),
+    "pkey_index": (0, 65_535),
+}
+
+
+@dataclass(frozen=True)
+class VerbsOptions:
+    ack_timeout: int = 18  # a lost packet is sent again after 4.096 us * 2 ** this, as with NCCL_IB_TIMEOUT
+    probe_interval: float = 2.0  # seconds between checks that a silent peer is still there
+    queue_depth: int = 128  # requests on the NIC in each direction of a connection; more wait in software
+    traffic_class: int = 0  # on RoCE, four times the DSCP value
+    service_level: int = 0
+    pkey_index: int = 0
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if not low <= (value := getattr(self, name)) <= high:
+                raise InvalidArgument(f"{name} must be from {low} to {high}, not {value}")

@@ -1,0 +1,50 @@
+"""These tests cut links and remove devices, so they run only in the VM: `make test-rdma`. A skip there is a failure."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.rdma import support
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ.get("RDMA_VM") != "1":
+        raise pytest.UsageError("tests/rdma runs only under `make test-rdma`")
+    for item in items:
+        item.add_marker(pytest.mark.timeout(10 * support.TIMEOUT))
+
+
+def _without_skips(report):
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"nothing may be skipped in the RDMA VM: {report.longrepr}"
+        vars(report).pop("wasxfail", None)
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _without_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _without_skips((yield))
+
+
+@pytest.fixture
+def connect():
+    """Make connected pairs: ``connect(keys, mode, **options)``. They are closed after the test."""
+    with ExitStack() as stack:
+
+        def make(keys=support.KEYS, mode=None, **options):
+            manager = stack.enter_context(support.manager(**options))
+            return support.Pair.between(*(manager.open(key, mode) for key in keys))
+
+        yield make
+
+
+@pytest.fixture
+def pair(connect):
+    """A connection from rxe0 to rxe1."""
+    return connect()

@@ -1,0 +1,233 @@
+"""What is particular to verbs, beyond the conformance suite."""
+
+import ctypes
+import gc
+import itertools
+import json
+import mmap
+import sys
+import threading
+import time
+from ipaddress import IPv6Address
+from pathlib import Path
+
+import pytest
+
+from netdev import (
+    Access,
+    AccessDenied,
+    ConnectFailed,
+    ConnectionBroken,
+    DeadlineExceeded,
+    MessageTooLong,
+    NoSuchDevice,
+    Unsupported,
+)
+from netdev.testing.suite import pattern
+from netdev_verbs import port, switchboard
+from netdev_verbs.datagrams import Datagrams
+from netdev_verbs.wire import Goodbye, Hello, Welcome
+from tests.rdma.support import ADDRESSES, KEYS, QUICK_TO_GIVE_UP, Pair, changed, eventually, key, manager, run
+
+BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
+CHUNK = 8192
+IBV_QP_PATH_MTU = 1 << 8
+
+
+def queue_pairs():
+    return sum(qp["type"] == "RC" for qp in json.loads(run("rdma -j resource show qp")))
+
+
+@pytest.fixture
+def small_chunks(monkeypatch, connect):
+    """As on devices whose message limit is 8 KiB. The conformance suite crosses the real one."""
+    monkeypatch.setattr(port, "MAX_CHUNK_BYTES", CHUNK)
+    return connect(queue_depth=2)
+
+
+def test_sizes_around_the_message_limit(small_chunks):
+    sizes = (0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 5 * CHUNK + 3)
+    cases = [(size, room) for size in sizes for room in sizes if size <= room]
+    buffers = [bytearray(room) for _, room in cases]
+    receives = [small_chunks.far.recv(buffer) for buffer in buffers]
+    sends = [small_chunks.near.send(pattern(size, seed)) for seed, (size, _) in enumerate(cases)]
+    for seed, (size, room) in enumerate(cases):
+        assert sends[seed].wait() == receives[seed].wait() == size
+        assert buffers[seed] == pattern(size, seed) + bytes(room - size)
+
+
+@pytest.mark.parametrize("room", [0, CHUNK, CHUNK + 1, 2 * CHUNK])
+def test_a_message_one_byte_too_long_spills_into_no_other_receive(small_chunks, room):
+    first, second = small_chunks.far.recv(bytearray(room)), small_chunks.far.recv(bytearray(CHUNK))
+    small_chunks.near.send(pattern(room + 1))
+    with pytest.raises(MessageTooLong):
+        first.wait()
+    with pytest.raises(ConnectionBroken):
+        second.wait()
+
+
+def test_a_write_whose_last_chunk_is_out_of_bounds_changes_nothing(small_chunks):
+    region = small_chunks.far_dev.register(memory := bytearray(3 * CHUNK), BOTH)
+    before = small_chunks.near.write(b"kept", region.descriptor)
+    with pytest.raises(AccessDenied, match="bounds"):
+        small_chunks.near.write(pattern(3 * CHUNK), region.descriptor, 1).wait()
+    assert before.wait() == 4
+    assert memory.rstrip(b"\0") == b"kept"
+
+
+def test_a_send_waits_longer_than_a_dead_peer_would_be_waited_for(connect):
+    pair = connect(**QUICK_TO_GIVE_UP)
+    send = pair.near.send(b"early")
+    with pytest.raises(DeadlineExceeded):
+        send.wait(6)
+    assert pair.far.recv(bytearray(5)).wait() == send.wait() == 5
+
+
+def test_the_smaller_mtu_is_used(connect):
+    with changed("ip link set eth0 mtu 4200", "ip link set eth0 mtu 1500"):
+        eventually(lambda: "active_mtu:\t\t4096" in (seen := run("ibv_devinfo -d rxe0")) and "PORT_ACTIVE" in seen)
+        pair = connect()
+        assert pair.carries(pattern(20_000))
+        assert [end._channel._qp.query(IBV_QP_PATH_MTU)[0].path_mtu for end in (pair.near, pair.far)] == [3, 3]  # 1024
+    eventually(lambda: "PORT_ACTIVE" in run("ibv_devinfo -d rxe0"))
+
+
+def test_a_device_connects_to_itself(connect):
+    assert connect((KEYS[0], KEYS[0])).carries(pattern(100_000))
+
+
+def test_ipv6_and_scoped_addresses(connect):
+    setup = "ip address add 2001:db8::1/64 dev eth0 nodad"
+    with changed(setup, "ip address del 2001:db8::1/64 dev eth0"):
+        eventually(lambda: "2001:db8::1" in run("ibv_devinfo -v -d rxe0"))
+        pair = connect((key("2001:db8::1"), key("2001:db8::1%rxe0:1", 1)))
+        assert pair.carries()
+        with manager() as other, pytest.raises(ConnectFailed, match="one IP version"):
+            other.open(KEYS[1]).connect(pair.far_dev.listen().address)
+    link_local = IPv6Address(Path("/sys/class/infiniband/rxe1/ports/1/gids/0").read_text().strip())
+    with manager() as devices:
+        assert {devices.open(key(f"{link_local}%{scope}")).inner.name for scope in ("eth2", "rxe1")} == {"rxe1:1"}
+        with pytest.raises(NoSuchDevice, match=f"{ADDRESSES[1]} on rxe1:1"):
+            devices.open(key(f"{link_local}%eth0"))
+
+
+def test_the_handle_holds_the_context_and_protection_domain(pair):
+    handle = pair.far_dev.inner.rdma_handle
+    assert (handle.context.name, type(handle.pd).__name__) == ("rxe1", "PD")
+    assert IPv6Address(handle.context.query_gid(1, handle.gid_index).gid).ipv4_mapped == KEYS[1].addr
+
+
+def test_completions_of_many_connections_overrun_no_queue(connect):
+    # Nothing polls until all have completed, and together they are more than the first queue holds.
+    first = connect(queue_depth=64, probe_interval=3600)
+    pairs = [first, *(Pair.between(first.near_dev, first.far_dev) for _ in range(19))]
+    region = first.far_dev.register(memory := bytearray(64 * len(pairs)), BOTH)
+    one = first.near_dev.register(b"\1")[:]
+    writes = [pairs[at // 64].near.write(one, region.descriptor, at) for at in range(len(memory))]
+    eventually(lambda: all(memory))
+    assert all(write.wait() == 1 for write in writes)
+
+
+def test_mapped_files_and_empty_regions(pair, tmp_path):
+    (path := tmp_path / "weights").write_bytes(pattern(50_000))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        receive = pair.far.recv(copy := bytearray(50_000))
+        assert pair.near.send(mapped).wait() == receive.wait() == 50_000
+        assert copy == pattern(50_000)
+        with pytest.raises(Unsupported, match="register a copy"):
+            pair.near_dev.register(mapped, Access.REMOTE_READ)
+        gc.collect()
+    empty = pair.far_dev.register(bytearray(), BOTH)
+    assert pair.near.write(b"", empty.descriptor).wait() == 0
+    with pytest.raises(AccessDenied):
+        pair.near.write(b"x", empty.descriptor).wait()
+
+
+def test_gpu_memory_is_refused_with_what_is_missing(pair):
+    class Tensor:
+        def __init__(self):
+            self.__cuda_array_interface__ = {"shape": (1024,), "typestr": "<f4", "data": (1 << 40, False), "version": 3}
+
+    with pytest.raises(Unsupported, match=r"No dma-buf: the NIC's driver lacks it.*No peer memory.*nvidia_peermem"):
+        pair.near_dev.register(Tensor())
+
+
+def drop_datagrams(monkeypatch, doomed):
+    send = Datagrams.send
+    monkeypatch.setattr(Datagrams, "send", lambda self, *args: doomed(args[-1]) or send(self, *args))
+
+
+def test_the_handshake_survives_the_loss_of_each_datagram(monkeypatch, connect):
+    lost = set()
+
+    def first_of_its_kind(datagram):
+        kind = (type(datagram), getattr(datagram, "ready", None))
+        return kind not in lost and not lost.add(kind)
+
+    drop_datagrams(monkeypatch, first_of_its_kind)
+    pair = connect(**QUICK_TO_GIVE_UP)
+    assert pair.carries()
+    assert queue_pairs() == 4  # data and probe, at both ends
+    pair.near.close()
+    with pytest.raises(ConnectionBroken, match="RETRY_EXC_ERR"):
+        pair.far.recv(bytearray(1)).wait()
+    assert lost == {(Goodbye, None), *itertools.product((Hello, Welcome), (False, True))}
+
+
+def test_a_listener_forgets_a_caller_that_falls_silent(monkeypatch):
+    monkeypatch.setattr(switchboard, "HALF_OPEN_S", 3)
+    drop_datagrams(monkeypatch, lambda datagram: isinstance(datagram, Goodbye) or datagram.ready)
+    with manager(probe_interval=0.2) as devices:
+        listener = devices.open(KEYS[1]).listen()
+        with pytest.raises(DeadlineExceeded, match="no answer"):
+            devices.open(KEYS[0]).connect(listener.address, 2)
+        eventually(lambda: queue_pairs() == 0)
+        with pytest.raises(DeadlineExceeded):
+            listener.accept(0)
+
+
+def test_a_full_listener_refuses(monkeypatch, pair):
+    monkeypatch.setattr(switchboard, "MAX_UNACCEPTED", 1)
+    listener = pair.far_dev.listen()
+    pair.near_dev.connect(listener.address)
+    with pytest.raises(ConnectFailed, match="too many"):
+        pair.near_dev.connect(listener.address)
+    listener.accept()
+    pair.near_dev.connect(listener.address)
+
+
+def test_an_idle_device_does_not_wake(connect):
+    assert connect(probe_interval=0.1).carries()
+    tasks = [thread.native_id for thread in threading.enumerate() if thread.name.startswith("netdev-verbs")]
+
+    def sleeps_through():
+        before = [Path(f"/proc/self/task/{task}/schedstat").read_text() for task in tasks]
+        time.sleep(1)
+        return before == [Path(f"/proc/self/task/{task}/schedstat").read_text() for task in tasks]
+
+    assert len(tasks) == 2
+    eventually(sleeps_through)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 7), ("used", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2))
+
+
+def test_memory_is_flat_over_ten_thousand_requests(connect):
+    pair = connect((KEYS[0], KEYS[0]))
+    descriptor = pair.far_dev.register(bytearray(5000), BOTH).descriptor
+    small, registered_each_time, part = bytearray(8), bytearray(5000), pair.near_dev.register(bytearray(8))[:]
+    mallinfo = ctypes.CFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
+
+    def used_after(rounds):
+        for _ in range(rounds):
+            requests = [pair.near.write(registered_each_time, descriptor), pair.near.read(part, descriptor)]
+            requests += (post(small) for _ in range(9) for post in (pair.far.recv, pair.near.send))
+            for request in reversed(requests):
+                request.wait()
+        gc.collect()
+        return mallinfo().used, sys.getallocatedblocks()
+
+    (heap, objects), (heap_after, objects_after) = used_after(10), used_after(500)
+    assert heap_after - heap < 50_000  # a work request that is not closed leaks 32 bytes
+    assert objects_after - objects < 200

@@ -1,0 +1,78 @@
+"""Addresses, datagrams and descriptors."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from netdev import InvalidArgument
+from netdev.backend.contract import MAX_ADDRESS_BYTES
+from netdev_verbs import wire
+from netdev_verbs.abi import ACCESS_REMOTE_READ as READ
+from netdev_verbs.abi import ACCESS_REMOTE_WRITE as WRITE
+from netdev_verbs.status import PEER_SAID
+
+MAILBOX = wire.Mailbox(wire.Station(b"\xff" * 16, 2, 65_535, True), 2**24 - 1, 2**31 - 1)
+TERMS = wire.Terms(bytes(8), 2**24 - 1, 2**24 - 1, 2**24 - 1, 5, 1 << 30, 255)
+LARGEST = [
+    wire.Hello(bytes(16), bytes(16), MAILBOX, TERMS, True),
+    wire.Welcome(bytes(16), TERMS, True),
+    wire.Goodbye(bytes(16), True, wire.Reason.CLOSED, 2**63),
+]
+DEVICE = b"device-1"
+DESCRIPTOR = wire.encode_descriptor(DEVICE, 0x7000, 100, WRITE, 0xABCD)
+
+
+def test_the_largest_address_fits_and_any_part_of_it_is_refused():
+    data = wire.encode_address(address := wire.Address(MAILBOX, bytes(16)))
+    assert len(data) <= MAX_ADDRESS_BYTES
+    assert wire.decode_address(data) == address
+    for damaged in (*(data[:length] for length in range(len(data))), data + b"\0"):
+        with pytest.raises(InvalidArgument):
+            wire.decode_address(damaged)
+
+
+@pytest.mark.parametrize("datagram", LARGEST, ids=lambda datagram: type(datagram).__name__)
+def test_the_largest_datagrams_fit_a_slot(datagram):
+    assert len(data := wire.encode_datagram(datagram)) <= wire.MAX_DATAGRAM_BYTES
+    assert wire.decode_datagram(data) == datagram
+
+
+@given(st.sampled_from(LARGEST), st.integers(0, 200), st.binary(max_size=4))
+def test_a_damaged_datagram_is_dropped_or_still_valid(datagram, at, noise):
+    data = wire.encode_datagram(datagram)
+    at %= len(data)
+    if decoded := wire.decode_datagram(data[:at] + noise + data[at + 1 :]):
+        assert wire.decode_datagram(wire.encode_datagram(decoded)) == decoded
+
+
+def test_terms_that_no_device_has_are_dropped():
+    endless = wire.Terms(bytes(8), 1, 2, 3, 5, 0, 1)  # chunks of no bytes
+    assert wire.decode_datagram(wire.encode_datagram(wire.Welcome(bytes(16), endless, False))) is None
+
+
+def test_every_reason_has_words():
+    assert set(PEER_SAID) == set(wire.Reason)
+
+
+def test_an_access_may_reach_the_last_byte():
+    assert wire.aim(DESCRIPTOR, DEVICE, WRITE, 92, 8) == (0x7000 + 92, 0xABCD, None)
+
+
+@pytest.mark.parametrize(
+    ("access", "why"),
+    [
+        ((DEVICE, WRITE, 93, 8), "bounds"),
+        ((DEVICE, WRITE, 101, 0), "bounds"),
+        ((DEVICE, READ, 0, 0), "right"),
+        ((b"device-2", WRITE, 0, 1), "another device"),
+    ],
+)
+def test_refusals(access, why):
+    assert why in wire.aim(DESCRIPTOR, *access).refusal
+
+
+def test_no_altered_descriptor_aims_anywhere():
+    for at in range(5, len(DESCRIPTOR)):
+        altered = bytearray(DESCRIPTOR)
+        altered[at] ^= 1
+        assert wire.aim(bytes(altered), DEVICE, WRITE, 0, 1).refusal
