@@ -1,0 +1,67 @@
+"""netdev verify"""
+
+from dataclasses import asdict
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import click
+
+from netdev.cli.options import config_option, json_option
+from netdev.cli.output import print_json, printable, warn
+from netdev.collectives import Algorithm, Layout, OpType, Schedule, Verdict, generate, verify
+from netdev.collectives.checker.proof import MAX_PROVED_RANKS
+from netdev.collectives.samples import sample
+from netdev.config.values import Config
+from netdev.model.errors import InputError
+
+
+@click.command("verify")
+@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@click.option("--op", metavar="TYPE", help=f"In place of FILE, a generated schedule: {', '.join(OpType)}.")
+@click.option("--algorithm", metavar="NAME", help=f"{', '.join(Algorithm)}.  [default: auto]")
+@click.option("--ranks", type=click.IntRange(1, MAX_PROVED_RANKS), help="[default: 8]")
+@click.option("--ranks-per-host", type=click.IntRange(1), help="[default: 1]")
+@click.option("--count", type=click.IntRange(0), help="Elements in a block.  [default: a few, that divide badly]")
+@click.option("--in-place", is_flag=True, default=None, help="With the input and the output in one buffer.")
+@click.option("--root", type=click.IntRange(0), help="Also for MSCCL XML, which names none.")
+@click.option("--save", metavar="FILE", type=click.Path(path_type=Path), help="Write the generated schedule, as JSON.")
+@config_option
+@json_option
+def command(file: Path | None, root: int | None, config: Config, as_json: bool, **generated: Any) -> None:
+    """Prove or refute a collective schedule.
+
+    FILE is netdev's JSON or MSCCL's XML. The proof is symbolic: it holds for all data, sizes and timings.
+    """
+    given = [f"--{name.replace('_', '-')}" for name, value in generated.items() if value is not None]
+    if file and given:
+        raise click.UsageError(f"{given[0]} is for a generated schedule, and does not go with FILE")
+    if not file and generated["op"] is None:
+        raise click.UsageError("give a FILE, or --op to generate a schedule")
+    verdict = verify(file, root=root) if file else verify(_generate(root=root, **generated))
+    if as_json:
+        print_json({"ok": verdict.ok, **asdict(verdict)})
+    else:
+        _print(verdict)
+    click.get_current_context().exit(0 if verdict.ok else 1)
+
+
+def _generate(op: str, ranks: int | None, ranks_per_host: int | None, save: Path | None, **fields: Any) -> Schedule:
+    operation = sample(op, ranks or 8, **fields)
+    schedule = generate(operation, Layout.of(rank // (ranks_per_host or 1) for rank in range(operation.ranks)))
+    if save:
+        try:
+            save.write_text(schedule.to_json())
+        except OSError as error:
+            raise InputError(f"{save}: {error.strerror}") from error
+    return schedule
+
+
+def _print(verdict: Verdict) -> None:
+    for warning in verdict.warnings:
+        warn(warning)
+    for fault in verdict.faults:
+        click.echo(f"{fault.kind}: {indent(printable(fault.message), '  ').lstrip()}")
+    count = f"{len(verdict.faults)} fault{'s' * (len(verdict.faults) > 1)}{', and more not shown' * verdict.more}"
+    outcome = "proved" if verdict.ok else f"refuted ({count})"
+    click.echo(printable(f"{outcome}: {verdict.subject}, {verdict.steps:,} steps"))

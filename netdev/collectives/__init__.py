@@ -1,0 +1,47 @@
+"""Collective operations: described, laid out as schedules, proved, and run."""
+
+from typing import TYPE_CHECKING, Any
+
+from netdev.collectives.checker.verdict import Fault, FaultKind, Verdict
+from netdev.collectives.files import load_schedule, verify
+from netdev.collectives.generators import generate
+from netdev.collectives.kinds import Algorithm, DataType, DeviceType, Mode, OpType, ReduceOp
+from netdev.collectives.layout import Layout
+from netdev.collectives.operation import Item, Operation
+from netdev.collectives.schedule import Action, Buffer, Program, Schedule, Slice, Step
+
+if TYPE_CHECKING:
+    from netdev.collectives.communicator import Communicator
+
+__all__ = [
+    "Action",
+    "Algorithm",
+    "Buffer",
+    "Communicator",
+    "DataType",
+    "DeviceType",
+    "Fault",
+    "FaultKind",
+    "Item",
+    "Layout",
+    "Mode",
+    "OpType",
+    "Operation",
+    "Program",
+    "ReduceOp",
+    "Schedule",
+    "Slice",
+    "Step",
+    "Verdict",
+    "generate",
+    "load_schedule",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Communicator":  # late: it needs numpy, and proving a schedule does not
+        from netdev.collectives.communicator import Communicator
+
+        return Communicator
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,228 @@
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import netdev
+from netdev import InvalidArgument, JobFailed, Unsupported
+from netdev.collectives import DataType, Item, Operation, OpType, ReduceOp, engine, generate, lowering
+from netdev.collectives.kinds import POINT_TO_POINT
+from netdev.collectives.samples import sample
+from tests.cluster.support import member, together
+from tests.collectives import schedules
+from tests.collectives.support import ALGORITHMS, communicate, mock_configs, on_every_rank, run_and_compare
+
+
+@pytest.fixture(params=["socket", "mock"])
+def configs(request, tmp_path):
+    return lambda *hosts: mock_configs(tmp_path, list(hosts)) if request.param == "mock" else None
+
+
+@pytest.mark.parametrize("hosts", [(0,), (0, 1), (0, 1, 0, 1, 2)], ids=len)
+def test_every_type_and_algorithm_equals_numpy(configs, hosts):
+    def body(comm):
+        for kind in [kind for kind in OpType if len(hosts) > 1 or kind not in ("send", "receive")]:
+            plain = kind in POINT_TO_POINT or kind in (OpType.ALLTOALLV, OpType.ALLTOALLVC)
+            for algorithm in ("auto", *(() if kind in POINT_TO_POINT else ALGORITHMS)):
+                for in_place in (False,) if plain else (False, True):
+                    run_and_compare(comm, sample(kind, len(hosts), algorithm=algorithm, in_place=in_place))
+
+    on_every_rank(len(hosts), body, configs(*hosts))
+
+
+def test_long_transfers_are_pipelined_and_split(configs, monkeypatch):
+    monkeypatch.setattr(lowering, "MAX_MESSAGE_BYTES", 100_000)
+
+    def body(comm):
+        for kind in ("allreduce", "reduce", "broadcast", "reduce_scatter", "alltoall", "batch_get"):
+            for algorithm, in_place in ("ring", kind != "batch_get"), ("tree", False):
+                run_and_compare(
+                    comm, sample(kind, 3, 450_001, algorithm=algorithm, in_place=in_place, zero_copy=in_place)
+                )
+        run_and_compare(comm, sample("allreduce", 3, 450_001, algorithm="butterfly"))
+
+    on_every_rank(3, body, configs(0, 1, 2))
+
+
+def test_every_data_type_and_operator(configs):
+    def body(comm):
+        for kind in DataType:
+            run_and_compare(comm, sample("allgather", 2, data_type=kind))
+            for op in ReduceOp:
+                reduction = sample("allreduce", 2, data_type=kind, reduce_op=op)
+                if kind in (DataType.INT128, DataType.HIF8):
+                    with pytest.raises(Unsupported, match=f"{kind} can be moved, and not reduced"):
+                        comm.run(reduction, bytearray(7 * kind.size), bytearray(7 * kind.size))
+                else:
+                    run_and_compare(comm, reduction)
+
+    on_every_rank(2, body, configs(0, 0))
+
+
+def test_a_batch_mixes_types():
+    op = Operation("batch_send_recv", 2, items=[Item(0, 1, 2, 1, 0, "int16"), Item(0, 1, 1, 0, 1, "int32")])
+
+    def body(comm):
+        comm.run(op, b"abcdef", output := bytearray(b"........"))
+        return output
+
+    assert on_every_rank(2, body) == [b"........", b"cdefabcd"]
+
+
+@pytest.mark.parametrize("schedule", [schedules.two_queues(), schedules.one_sided(), schedules.sends_first(50)])
+def test_queues_channels_and_accesses(configs, schedule):
+    def body(comm):
+        for scale in (1, 30_000):  # the larger is more than a socket buffers
+            run_and_compare(comm, schedule, scale)
+
+    ranks = schedule.operation.ranks
+    on_every_rank(ranks, body, configs(*range(ranks)))
+
+
+def test_sends_are_buffered_even_by_a_queue_of_two(tmp_path):
+    def body(comm):
+        run_and_compare(comm, schedules.sends_first(20))
+        run_and_compare(comm, generate(sample("alltoall", 2, 30, in_place=True), piece_bytes=4))
+        run_and_compare(comm, sample("batch_write", 2))
+
+    on_every_rank(2, body, mock_configs(tmp_path, [0, 0], queue_depth=2))
+
+
+def test_offload_builds_once_and_opbase_each_time(monkeypatch):
+    built = []
+    monkeypatch.setattr(engine, "lower", lambda op, *rest: built.append(op.mode) or lowering.lower(op, *rest))
+
+    def body(comm):
+        for mode in ("opbase", "offload"):
+            schedule = generate(sample("allreduce", 1, mode=mode))
+            for _ in range(3):
+                run_and_compare(comm, sample("allreduce", 1, mode=mode))
+                run_and_compare(comm, schedule)
+
+    on_every_rank(1, body)
+    assert built == ["opbase"] * 6 + ["offload"] * 2
+
+
+def test_the_named_calls(configs):
+    def body(comm):
+        me, counts = comm.rank, [2, 0, 1]
+        data, total = np.arange(6.0).reshape(2, 3) + me, 3 * np.arange(6.0) + 3
+        comm.allreduce(data, out := np.empty((2, 3)))
+        assert out.ravel().tolist() == total.tolist()
+        comm.allreduce(bits := np.array([1 << me]), op=np.bitwise_or)
+        comm.reduce(highest := data.copy(), root=1, op="MAX")
+        assert (bits[0], highest[0, 0]) == (7, [0, 2, 2][me])
+        comm.broadcast(word := bytearray(b"%d!" % me), root=2)
+        comm.allgather(b"abc"[me : me + 1], letters := bytearray(3))
+        assert (word, letters) == (b"2!", b"abc")
+        comm.allgather(np.full(counts[me], me), out := np.empty(3, int), counts=counts)
+        assert out.tolist() == [0, 0, 2]
+        comm.allgather((whole := np.full(3, me))[me : me + 1], whole)  # in place
+        comm.allgather((shifted := np.full(3, me))[:1], shifted)  # overlapping, and not in place
+        assert whole.tolist() == shifted.tolist() == [0, 1, 2]
+        comm.reduce_scatter(flat := data.ravel().copy(), flat[2 * me : 2 * me + 2])
+        assert flat[2 * me] == total[2 * me]
+        comm.reduce_scatter(data, out := np.empty(counts[me]), counts=counts)
+        assert out.tolist() == [[3, 6], [], [9]][me]
+        comm.gather(np.array([me]), out := np.zeros(3, int), root=1)
+        comm.scatter(np.array([7, 8, 9]) if me == 2 else None, one := np.zeros(1, int), root=2)
+        assert (out.tolist(), one[0]) == ([0, 1, 2] if me == 1 else [0, 0, 0], 7 + me)
+        comm.alltoall(swapped := np.arange(3) + 10 * me, swapped)
+        assert swapped.tolist() == [me, 10 + me, 20 + me]
+        comm.alltoall(np.full(3, me), out := np.empty(3 * me, int), send_counts=[0, 1, 2], recv_counts=[me] * 3)
+        assert out.tolist() == np.repeat([0, 1, 2], me).tolist()
+        comm.barrier()
+
+    on_every_rank(3, body, configs(0, 1, 0))
+
+
+def test_all_ranks_get_the_same_bits_from_floats():
+    def body(comm):
+        results = []
+        for algorithm in (*ALGORITHMS, "butterfly"):
+            comm.allreduce(data := np.random.default_rng(comm.rank).normal(size=999), algorithm=algorithm)
+            comm.allreduce(zeros := np.full(9, -0.0 if comm.rank % 2 else 0.0), op="max", algorithm=algorithm)
+            comm.allreduce(huge := np.full(2, 6e4, np.float16), algorithm=algorithm)
+            results.append(data.tobytes() + zeros.tobytes() + huge.tobytes())
+        return tuple(results)
+
+    assert len(set(on_every_rank(5, body, prove=True))) == 1
+
+
+def test_the_layout_is_the_jobs(tmp_path):
+    (layout,) = set(on_every_rank(6, lambda comm: comm.layout, mock_configs(tmp_path, [0, 1, 0, 1, 0, 0])))
+    assert layout.hosts == ((0, 4, 2, 5), (1, 3))  # GPUs 0 and 2 of a host share a switch, as do 1 and 3
+
+
+def test_bad_arguments_change_nothing():
+    def body(comm):
+        data, frozen = np.zeros(4, np.float32), np.frombuffer(bytes(16), np.float32)
+        op = Operation("allreduce", 2, count=4)
+        for call, message in [
+            (lambda: comm.allreduce(frozen), "read-only"),
+            (lambda: comm.allreduce(data[::2]), "contiguous"),
+            (lambda: comm.allreduce([1, 2]), "input: cannot use this list"),
+            (lambda: comm.allreduce(data, np.zeros(4)), "output: it holds float64"),
+            (lambda: comm.allreduce(data, op="avg"), "no ReduceOp"),
+            (lambda: comm.allreduce(data, op=np.bitwise_or), "cannot reduce float32"),
+            (lambda: comm.allgather(data, data.copy()), "output: it has 16 bytes"),
+            (lambda: comm.broadcast(data, root=2), "root: 2"),
+            (lambda: comm.alltoall(data[:3], data[:3]), "do not divide"),
+            (lambda: comm.run(op, data, data[:]), "overlap"),
+            (lambda: comm.run(op, data.view(np.int32), data.copy()), "data_type"),
+            (lambda: comm.run(sample("allreduce", 3), data), "ranks: the operation has 3"),
+            (lambda: comm.run(schedules.schedule("allreduce", [], [], count=1), bytes(8), bytearray(8)), "refuted"),
+        ]:
+            with pytest.raises(InvalidArgument, match=message):
+                call()
+        comm.barrier()
+        comm.close()
+        with pytest.raises(netdev.Closed):
+            comm.barrier()
+
+    on_every_rank(2, body)
+
+
+def test_calls_that_differ_fail_everywhere(configs):
+    results = communicate(2, lambda comm: comm.allreduce(np.zeros(4 + comm.rank)), configs(0, 0))
+    assert [type(result) for result in results] == [JobFailed] * 2
+
+
+def test_a_rank_that_never_calls_is_named(configs):
+    given_up = threading.Event()
+
+    def body(comm):
+        try:
+            return given_up.wait(30) if comm.rank == 1 else comm.barrier()
+        finally:
+            given_up.set()
+
+    waiter, absent = communicate(2, body, configs(0, 0), timeout=0.5)
+    assert isinstance(waiter, TimeoutError)
+    assert waiter.ranks == absent.ranks == (1,)
+
+
+VICTIM = """
+import os, sys, numpy, netdev.collectives
+comm = netdev.collectives.Communicator(netdev.join(2, 4, root=sys.argv[1]))
+for _ in range(int(sys.argv[2])):
+    comm.allreduce(numpy.ones(1 << 18))
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_a_dead_rank_is_an_error_on_all_the_others(calls):
+    def body(job):
+        comm = netdev.collectives.Communicator(job)
+        for _ in range(calls + 1):
+            comm.allreduce(np.ones(1 << 18))
+
+    with netdev.Rendezvous() as root:
+        victim = subprocess.Popen([sys.executable, "-c", VICTIM, str(root.handle), str(calls)])
+        errors = together(*(member(body, rank, 4, root=root.handle) for rank in (0, 1, 3)))
+        assert victim.wait(30) == -signal.SIGKILL
+    assert [(type(error), error.ranks) for error in errors] == [(JobFailed, (2,))] * 3
