@@ -1,0 +1,176 @@
+"""One rank of a job under torchrun. Nothing here knows netdev but the import and the backend's name."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import netdev.torch
+
+OPS = dist.ReduceOp
+
+
+def collectives(group):
+    """Return the results of every call that gloo has too."""
+    rank, size, results = dist.get_rank(), dist.get_world_size(), {}
+
+    def data(*shape, dtype=torch.float32):
+        dice = torch.Generator().manual_seed(rank)
+        return torch.randint(
+            0 if dtype is torch.bool else 1, 2 if dtype is torch.bool else 5, shape, generator=dice
+        ).to(dtype)
+
+    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.int64):
+        for op in (OPS.SUM, OPS.PRODUCT, OPS.MIN, OPS.MAX) + (OPS.BAND, OPS.BOR, OPS.BXOR) * (
+            not dtype.is_floating_point
+        ):
+            dist.all_reduce(results.setdefault((dtype, op), data(2, 5, dtype=dtype)), op, group)
+    for name, tensor in {
+        "bool": data(9, dtype=torch.bool),
+        "scalar": data(),
+        "empty": data(0),
+        "long": data(700_001),
+    }.items():
+        dist.all_reduce(results.setdefault(name, tensor), OPS.MAX if name == "bool" else OPS.SUM, group)
+    dist.all_reduce(results.setdefault("complex", data(4, dtype=torch.complex64)), group=group)
+    dist.all_reduce(results.setdefault("transposed", data(3, 4).t()), group=group)
+    dist.all_reduce(results.setdefault("average", 3 * data(4)), OPS.AVG, group)
+    dist.broadcast(results.setdefault("broadcast", data(7, dtype=torch.bfloat16)), 1, group)
+    dist.reduce(reduced := data(7), 2, group=group)
+    results["reduce"] = reduced if rank == 2 else None
+    dist.all_gather(results.setdefault("all_gather", [data(2) for _ in range(size)]), data(2), group)
+    dist.all_gather_single(results.setdefault("all_gather_single", data(2 * size)), data(2), group)
+    dist.reduce_scatter_single(results.setdefault("reduce_scatter_single", data(2)), data(2 * size), group=group)
+    dist.reduce_scatter(results.setdefault("reduce_scatter", data(2)), list(data(size, 2)), group=group)
+    dist.gather(data(2), results.setdefault("gather", list(data(size, 2)) if rank == 1 else None), 1, group)
+    dist.scatter(results.setdefault("scatter", data(2)), list(data(size, 2)) if rank == 1 else None, 1, group)
+    dist.all_to_all_single(results.setdefault("all_to_all", data(size, 2)), data(size, 2), group=group)
+    uneven = results["uneven"] = data(size * rank, 2)
+    dist.all_to_all_single(uneven, data(sum(range(size)), 2), [rank] * size, list(range(size)), group)
+    dist.all_gather_object(objects := [None] * size, {"rank": rank, "padding": "x" * rank}, group)
+    dist.broadcast_object_list(told := [rank, "hello"], 2, group)
+    assert ([entry["rank"] for entry in objects], told) == (list(range(size)), [2, "hello"])
+    dist.barrier(group)
+    return {str(name): result for name, result in results.items()}
+
+
+def beyond_gloo():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.all_gather(ragged := [torch.zeros(n) for n in range(size)], torch.full((rank,), float(rank)))
+    assert torch.cat(ragged).tolist() == [1, 2, 2]
+    dist.all_to_all(
+        got := [torch.zeros(rank) for _ in range(size)], [torch.full((n,), float(rank)) for n in range(size)]
+    )
+    assert [part.tolist() for part in got] == [[n] * rank for n in range(size)]
+    dist.all_reduce(tiny := torch.ones(3).to(torch.float8_e4m3fn))
+    assert tiny.float().tolist() == [size] * 3
+    with dist._coalescing_manager():
+        dist.all_reduce(first := torch.ones(2))
+        dist.all_reduce(second := torch.ones(3))
+    assert first.tolist() + second.tolist() == [size] * 5
+    from torch.distributed import _functional_collectives as functional
+
+    assert functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist() == [size] * 2
+    assert functional.all_gather_single(torch.tensor([rank]), 0, dist.group.WORLD).tolist() == list(range(size))
+    with pytest.raises(netdev.Unsupported, match="dense CPU tensors"):
+        dist.all_reduce(torch.ones(2).to_sparse())
+
+
+def asynchronous():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    tensors = [torch.full((1000,), float(n)) for n in range(20)]
+    if rank:
+        dist.recv(torch.zeros(1), 0)  # so rank 0 has returned from all its calls before any other makes one
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    if not rank:
+        assert not any(work.is_completed() for work in works)
+        with pytest.raises(TimeoutError):
+            works[0].wait(timedelta(milliseconds=10))
+        for other in range(1, size):
+            dist.send(torch.zeros(1), other)
+    dist.all_reduce(last := torch.ones(1))
+    assert works[-1].get_future().then(lambda done: done.value()[0][0].item()).wait() == 19 * size
+    assert all(work.wait() and work.is_completed() for work in works)
+    assert [tensor[-1].item() for tensor in (*tensors, last)] == [n * size for n in (*range(20), 1)]
+
+
+def messages():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    sends = [dist.isend(torch.full((2_000_000,), float(tag + rank)), after, tag=tag) for tag in (1, 2)]
+    dist.barrier()  # a collective overtakes them
+    for tag in (2, 1):
+        dist.recv(got := torch.zeros(2_000_000), before, tag=tag)
+        assert got[0] == got[-1] == tag + before
+    assert all(send.wait() for send in sends)
+    column = torch.zeros(3, 2)[:, 0]
+    batch = [dist.P2POp(dist.irecv, column, before), dist.P2POp(dist.isend, torch.full((3,), float(rank)), after)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert column.tolist() == [before] * 3
+    if rank:
+        dist.send(torch.tensor([rank]), 0, tag=9)
+    for _ in range(size - 1) if not rank else ():
+        assert dist.recv(got := torch.tensor([0]), tag=9) == got.item() != 0
+
+
+def subgroups():
+    ends, alone = dist.new_group([0, 2]), dist.new_group([1])
+    group = alone if dist.get_rank() == 1 else ends
+    dist.all_reduce(total := torch.tensor([dist.get_rank() + 1]), group=group)
+    assert (total.item(), dist.get_backend(group)) == (2 if group is alone else 4, "netdev")
+    if group is ends:
+        dist.broadcast(value := torch.tensor([dist.get_rank()]), 2, ends)
+        assert value.item() == 2
+    dist.destroy_process_group(group)
+
+
+def train(group, **options):
+    torch.manual_seed(dist.get_rank())  # DDP must broadcast rank 0's weights
+    layers = torch.nn.Linear(16, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU(), torch.nn.Linear(64, 4)
+    model = DistributedDataParallel(
+        torch.nn.Sequential(*layers).double(), process_group=group, bucket_cap_mb=0.001, **options
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for _ in range(10):
+        optimizer.zero_grad()
+        model(torch.randn(8, 16).double()).sub(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def everything():
+    gloo = dist.new_group(backend="gloo")
+    torch.testing.assert_close(collectives(None), collectives(gloo), rtol=0, atol=0)
+    for options in ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}):
+        torch.testing.assert_close(train(None, **options), train(gloo, **options), rtol=1e-10, atol=1e-12)
+    beyond_gloo()
+    asynchronous()
+    messages()
+    subgroups()
+
+
+def death():
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+        os._exit(0)  # with another status torchrun would end the others
+    with pytest.raises(RuntimeError, match="lost rank 1"):
+        loss.backward()
+    with pytest.raises(netdev.JobFailed):
+        dist.recv(torch.zeros(1), 1)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("netdev", timeout=timedelta(seconds=90))
+    rank = dist.get_rank()
+    globals()[sys.argv[1]]()
+    dist.destroy_process_group()
+    os.write(1, f"rank {rank} is done\n".encode())
