@@ -41,3 +41,9 @@ def in_namespace(script, timeout=100):
     done = subprocess.run([*unshare, "bash", "-ec", prelude + script], capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def connected(near, far=None):
+    """Return the two ends of a new connection between two leases, or within one."""
+    with (far or near).listen() as listener:
+        return near.connect(listener.address, timeout=5), listener.accept(timeout=5)

@@ -1,6 +1,7 @@
 """Finding the installed backends. One that fails costs only itself, and the reason is kept."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -46,31 +47,42 @@ def load_plugins(config: Config, options: Options | None = None) -> list[Plugin]
     entries = {entry.name.lower(): entry for entry in entry_points(group=hooks.ENTRY_POINT_GROUP)}
     named = None if config.backends is None else [name.lower() for name in config.backends]
     options = options or {}
-    for key, names in (("backends", named or ()), ("options", (*config.options, *options))):
-        for name in names:
-            if name not in entries:
-                place = Place(str(config.source or ""), key)
-                raise place.error(f"no backend {name!r} is installed; {nearest(name, entries)}")
+    _check_names(config, options, entries)
 
     def order(plugin: Plugin) -> tuple[int, int, str]:
         position = named.index(plugin.name) if named and plugin.name in named else len(entries)
         return position, -plugin.capabilities.priority if plugin.capabilities else 0, plugin.name
 
-    plugins = [_load(name, entry, named, config, options.get(name, {})) for name, entry in entries.items()]
+    plugins = [_load(name, entry, named, config, options) for name, entry in entries.items()]
     return sorted(plugins, key=order)
 
 
-def _load(name: str, entry: EntryPoint, named: list[str] | None, config: Config, given: Mapping[str, Any]) -> Plugin:
+def _check_names(config: Config, options: Options, installed: Collection[str]) -> None:
+    in_file = Place(str(config.source or ""))
+    from_variable = os.environ.get("NETDEV_BACKENDS", "")
+    for place, names in (
+        (in_file / "backends", config.backends or ()),
+        (in_file / "options", config.options),
+        (Place("", "options"), options),
+    ):
+        for name in names:
+            if name.lower() not in installed:
+                where = Place("NETDEV_BACKENDS") if place.key == "backends" and name in from_variable else place
+                raise where.error(f"no backend {name!r} is installed; {nearest(name, installed)}")
+
+
+def _load(name: str, entry: EntryPoint, named: list[str] | None, config: Config, given: Options) -> Plugin:
     try:
         kind = _backend_class(entry)
     except PLUGIN_FAULTS as error:
         return Plugin(name, why_not=f"failed to load: {describe(error)}")
-    if named is None and kind.capabilities.simulated:
-        return Plugin(name, kind.capabilities, why_not=f"simulated, so used only when named: NETDEV_BACKENDS={name}")
-    if named is not None and name not in named:
-        return Plugin(name, kind.capabilities, why_not="not among the configured backends")
     try:
-        return Plugin(name, kind.capabilities, kind(backend_options(kind.Options, name, config, given)))
+        options = backend_options(kind.Options, name, config, given)  # checked even where it is not in use
+        if named is None and kind.capabilities.simulated:
+            return Plugin(name, kind.capabilities, why_not=f"simulated, so used only when named: NETDEV_BACKENDS={name}")
+        if named is not None and name not in named:
+            return Plugin(name, kind.capabilities, why_not="not among the configured backends")
+        return Plugin(name, kind.capabilities, kind(options))
     except InputError:  # the user's mistake, not the plugin's
         raise
     except PLUGIN_FAULTS as error:

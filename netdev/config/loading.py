@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -35,17 +36,22 @@ def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
     return replace(config, **given)
 
 
-def backend_options(kind: type[T], name: str, config: Config, arguments: Mapping[str, Any]) -> T:
-    """Return a backend's options: ``arguments``, else NETDEV_<BACKEND>_<OPTION>, else the file's table."""
+def backend_options(kind: type[T], name: str, config: Config, by_argument: Mapping[str, Mapping[str, Any]]) -> T:
+    """Return a backend's options: those given by argument, else NETDEV_<BACKEND>_<OPTION>, else the file's table."""
     in_file = Place(str(config.source), folder=config.source.parent) if config.source else Place("")
-    options = build(kind, config.options.get(name, {}), in_file / "options" / name)
+    options = build(kind, _options_of(name, config.options), in_file / "options" / name)
     options = _with_environment(options, f"NETDEV_{name.upper().replace('-', '_')}_", keys_of(kind))
+    arguments = _options_of(name, by_argument)
     given = build(kind, arguments, Place("") / "options" / name)
     return _changed(options, {key: getattr(given, key) for key in keys_of(kind) if key in arguments})
 
 
+def _options_of(name: str, tables: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+    return next((table for key, table in tables.items() if key.lower() == name), {})
+
+
 def _read_file(path: Path) -> Config:
-    parse = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower())
+    parse = {".toml": tomllib.loads, ".json": _json}.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"{path}: a configuration's name ends in .toml or .json")
     text = read_text(path, MAX_FILE_BYTES)
@@ -56,6 +62,16 @@ def _read_file(path: Path) -> Config:
     except RecursionError:
         raise InputError(f"{path}: nested too deeply") from None
     return replace(build(Config, data, Place(str(path), folder=path.parent)), source=path)
+
+
+def _json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"{key!r} is given twice")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=table)
 
 
 def _with_environment(values: T, prefix: str, keys: Iterable[str]) -> T:

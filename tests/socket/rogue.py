@@ -1,0 +1,74 @@
+"""A peer that knows a listener's secret and then says what it likes. benchmarks/fuzz.py runs it for longer."""
+
+import os
+import socket
+from contextlib import ExitStack, contextmanager, suppress
+
+import netdev
+from netdev import Access
+from netdev_socket import wire
+
+GUARD = b"\xaa" * 64
+
+
+def dial(listener):
+    where = wire.ListenerAddress.unpack(listener.address)
+    return socket.create_connection((str(where.ip), where.port), timeout=20)
+
+
+@contextmanager
+def rogue(listener):
+    """Yield the listener's end of a connection, and the rogue's three plain sockets."""
+    secret, identity = wire.ListenerAddress.unpack(listener.address).secret, os.urandom(16)
+    with ExitStack() as stack:
+        lanes = {lane: stack.enter_context(dial(listener)) for lane in wire.Lane}
+        for lane, sock in lanes.items():
+            sock.sendall(wire.HELLO.pack(wire.VERSION, secret, identity, lane))
+        yield stack.enter_context(listener.accept(20)), lanes
+
+
+def mutated(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.randint(0, 3)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice((0, 1, 1, 8))] = rng.choice((b"", b"\xff" * 8, rng.randbytes(1), rng.randbytes(8)))
+    return bytes(data)
+
+
+def fuzz_once(rng, dev, listener):
+    """Send mutated frames on every stream. Return how many local requests succeeded, and whether a write landed."""
+    memory, private = bytearray(GUARD + bytes(64) + GUARD), bytearray(GUARD)
+    inboxes = [bytearray(GUARD * 3) for _ in range(4)]
+
+    def number():
+        return rng.choice((0, 1, 8, 8, 16, 63, 64, 65, 1 << 31, (1 << 64) - 1))
+
+    with (
+        dev.register(memoryview(memory)[64:128], Access.REMOTE_READ | Access.REMOTE_WRITE) as region,
+        dev.register(private, Access.REMOTE_READ) as read_only,
+        rogue(listener) as (connection, lanes),
+    ):
+        requests = [connection.recv(memoryview(inbox)[64:128]) for inbox in inboxes[:2]]
+        requests += [connection.read(memoryview(inbox)[64:72], region.descriptor) for inbox in inboxes[2:]]
+        frames = dict.fromkeys(wire.Lane, b"")
+        for _ in range(3):
+            size, further = number(), rng.choice((0, 0, 2, 65_535, 1 << 31))
+            payload = b"\x01" * min(size, 100)
+            kind, descriptor = rng.choice((wire.WRITE, wire.READ)), rng.choice((region, region, read_only)).descriptor
+            frames[wire.Lane.MESSAGES] += wire.MESSAGE.pack(wire.MESSAGE_TAG, size) + payload
+            frames[wire.Lane.LISTENER_ACCESSES] += wire.REPLY.pack(rng.choice((wire.DONE, 2)), size) + payload
+            request = wire.REQUEST.pack(kind, further, rng.choice((0, 0, number())), descriptor, number(), size)
+            table = b"".join(wire.BLOCK.pack(number(), number()) for _ in range(min(further, 2)))
+            frames[wire.Lane.CALLER_ACCESSES] += request + table + payload
+        for lane in rng.sample(list(lanes), 3):
+            with suppress(OSError):
+                lanes[lane].sendall(mutated(rng, frames[lane]))
+                lanes[lane].shutdown(socket.SHUT_WR)
+        succeeded = 0
+        for request in requests:
+            with suppress(netdev.ConnectionBroken):  # anything else, a missed deadline too, is a fault
+                request.wait(20)
+                succeeded += 1
+    assert memory[:64] == memory[128:] == private == GUARD
+    assert all(inbox[:64] == inbox[128:] == GUARD for inbox in inboxes)
+    return succeeded, any(memory[64:128])
