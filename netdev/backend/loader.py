@@ -79,7 +79,9 @@ def _load(name: str, entry: EntryPoint, named: list[str] | None, config: Config,
     try:
         options = backend_options(kind.Options, name, config, given)  # checked even where it is not in use
         if named is None and kind.capabilities.simulated:
-            return Plugin(name, kind.capabilities, why_not=f"simulated, so used only when named: NETDEV_BACKENDS={name}")
+            return Plugin(
+                name, kind.capabilities, why_not=f"simulated, so used only when named: NETDEV_BACKENDS={name}"
+            )
         if named is not None and name not in named:
             return Plugin(name, kind.capabilities, why_not="not among the configured backends")
         return Plugin(name, kind.capabilities, kind(options))

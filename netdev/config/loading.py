@@ -51,12 +51,11 @@ def _options_of(name: str, tables: Mapping[str, Mapping[str, Any]]) -> Mapping[s
 
 
 def _read_file(path: Path) -> Config:
-    parse = {".toml": tomllib.loads, ".json": _json}.get(path.suffix.lower())
-    if parse is None:
+    if (suffix := path.suffix.lower()) not in (".toml", ".json"):
         raise InputError(f"{path}: a configuration's name ends in .toml or .json")
     text = read_text(path, MAX_FILE_BYTES)
     try:
-        data = parse(text)
+        data = tomllib.loads(text) if suffix == ".toml" else _json(text)
     except ValueError as error:
         raise InputError(f"{path}: not valid {path.suffix[1:].upper()}: {error}") from error
     except RecursionError:

@@ -57,7 +57,7 @@ class SocketDevice(Device):
         self._index = index
         self._ip = ip_address(ip.packed)  # without its scope
         self._handshake_s = handshake_s
-        self._regions: Regions = {}
+        self._regions = Regions()
         self._token_ids = itertools.count()
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._lock = threading.Lock()

@@ -7,12 +7,16 @@ from netdev import Access
 from netdev.backend import Registration
 from netdev_socket import wire
 
-# A lookup's time tells a peer nothing of the token value: bytes hash with a key that is secret to the process.
-Regions = dict[bytes, "SocketRegistration"]
-
 
 class User(Protocol):
     def evict(self, region: "SocketRegistration") -> None: ...
+
+
+class Regions(dict[bytes, "SocketRegistration"]):
+    """A device's regions by descriptor. Bytes hash with a secret key, so a lookup's time tells a peer nothing."""
+
+    def __init__(self) -> None:
+        self.users: set[User] = set()  # those that hold views of some region just now
 
 
 class SocketRegistration(Registration):
@@ -21,18 +25,17 @@ class SocketRegistration(Registration):
         self.descriptor = wire.pack_descriptor(token_id, secrets.token_bytes(wire.SECRET_BYTES))
         self.readable = Access.REMOTE_READ in access
         self.writable = Access.REMOTE_WRITE in access
-        self.users: set[User] = set()
         self._view: memoryview | None = view
         self._regions = regions
         regions[self.descriptor] = self
 
     def borrow(self, user: User) -> memoryview | None:
         # The user is listed first and ``close`` withdraws the view first, so one of them always sees the other.
-        self.users.add(user)
+        self._regions.users.add(user)
         return self._view
 
     def close(self) -> None:
         self._view = None
         del self._regions[self.descriptor]
-        for user in list(self.users):
+        for user in list(self._regions.users):
             user.evict(self)

@@ -35,7 +35,7 @@ class Responder(Pump):
     def evict(self, region: SocketRegistration) -> None:
         """The region is closing. An access that is under way cannot be finished, so the connection breaks."""
         with self.lock:  # no waiter ever sleeps on this one
-            busy = self in region.users
+            busy = region is self._being_written or region in self._being_read
             if busy:
                 self._link.break_off(ConnectionBroken("a region was closed while the peer was accessing it"))
         if busy:
@@ -45,7 +45,11 @@ class Responder(Pump):
 
     def _step(self) -> int:
         events = next(self._steps)
-        return events if self._flush() else events | OUT
+        if not self._flush():
+            return events | OUT
+        if self._being_written is None:
+            self._regions.users.discard(self)
+        return events
 
     def _serve(self) -> Steps:
         reader, replies = self._reader, self._writer.views
@@ -70,7 +74,7 @@ class Responder(Pump):
             if kind == wire.WRITE:
                 while self._rest and not reader.fill(self._rest):
                     yield IN
-                self._end_write()
+                self._being_written = None
                 replies.append(self._done)
 
     def _read_blocks(self, count: int) -> Steps:
@@ -123,21 +127,13 @@ class Responder(Pump):
     def _flush(self) -> bool:
         if not self._writer.flush():
             return False
-        self._end_reads()
+        self._being_read.clear()
         return True
-
-    def _end_reads(self) -> None:
-        while self._being_read:
-            self._being_read.pop().users.discard(self)
-
-    def _end_write(self) -> None:
-        if self._being_written:
-            self._being_written.users.discard(self)
-            self._being_written = None
 
     def _unfinished(self) -> Iterator[Work]:
         self._writer.views.clear()
         self._rest.clear()
-        self._end_reads()
-        self._end_write()
+        self._being_read.clear()
+        self._being_written = None
+        self._regions.users.discard(self)
         return iter(())

@@ -55,7 +55,7 @@ def test_a_link_goes_down_and_comes_back(manager):
     receives = [end.recv(bytearray(1)) for end in connected(*devs)]
     faults.link_down(B)
     for receive in receives:
-        with pytest.raises(netdev.ConnectionBroken, match="link of RDMA 10.0.0.2"):
+        with pytest.raises(netdev.ConnectionBroken, match=r"rank 1.* is down"):
             receive.wait()
     with pytest.raises(netdev.ConnectFailed, match="down"):
         connected(*devs)

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import pickle
 from ipaddress import IPv4Address, IPv6Address
 
@@ -55,7 +56,7 @@ def test_order_is_rank_port_type_address_device_protocol():
         key(addr="::1"),
         key(rank=1, port_type="P2P"),
     ]
-    assert sorted(reversed(ascending)) == ascending
+    assert all(a < b for a, b in itertools.pairwise(ascending))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,15 @@ def test_forms_of_an_address(typed, meant):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"addr": "eth0"}, {"addr": 5}, {"addr": "010.0.0.1"}, {"rank": -1}, {"rank": "0"}, {"dev_id": 1.5}, {"protocol": 1}],
+    [
+        {"addr": "eth0"},
+        {"addr": 5},
+        {"addr": "010.0.0.1"},
+        {"rank": -1},
+        {"rank": "0"},
+        {"dev_id": 1.5},
+        {"protocol": 1},
+    ],
     ids=str,
 )
 def test_a_bad_field_is_named(wrong):

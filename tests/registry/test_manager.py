@@ -189,7 +189,11 @@ def test_a_device_counts_its_bytes_requests_and_errors(manager):
         (NetDevInfo(0, "P2P", "TCP", 0, "127.0.0.1"), netdev.Unsupported, "TCP on a P2P port"),
         (UB, netdev.BackendUnavailable, "mock: simulated, so used only when named"),
         (NetDevInfo(0, "HOST_NET", "TCP"), netdev.NoSuchDevice, "needs an address"),
-        (NetDevInfo(0, "HOST_NET", "TCP", 0, "203.0.113.9"), netdev.NoSuchDevice, "203.0.113.9; it has 127.0.0.1 on lo"),
+        (
+            NetDevInfo(0, "HOST_NET", "TCP", 0, "203.0.113.9"),
+            netdev.NoSuchDevice,
+            "203.0.113.9; it has 127.0.0.1 on lo",
+        ),
         (NetDevInfo(0, "HOST_NET", "TCP", 0, "0.0.0.0"), netdev.NoSuchDevice, "has 0.0.0.0"),
         ("eth0", ValueError, "by a NetDevInfo"),
     ],

@@ -1,6 +1,7 @@
-"""A peer that knows a listener's secret and then says what it likes. benchmarks/fuzz.py runs it for longer."""
+"""A peer that knows a listener's secret and then says what it likes. benchmarks/soak.py runs it for longer."""
 
 import os
+import select
 import socket
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -36,7 +37,7 @@ def mutated(rng, data):
 
 
 def fuzz_once(rng, dev, listener):
-    """Send mutated frames on every stream. Return how many local requests succeeded, and whether a write landed."""
+    """Send mutated frames. Return how many local requests succeeded, and whether a write landed."""
     memory, private = bytearray(GUARD + bytes(64) + GUARD), bytearray(GUARD)
     inboxes = [bytearray(GUARD * 3) for _ in range(4)]
 
@@ -60,10 +61,15 @@ def fuzz_once(rng, dev, listener):
             request = wire.REQUEST.pack(kind, further, rng.choice((0, 0, number())), descriptor, number(), size)
             table = b"".join(wire.BLOCK.pack(number(), number()) for _ in range(min(further, 2)))
             frames[wire.Lane.CALLER_ACCESSES] += request + table + payload
-        for lane in rng.sample(list(lanes), 3):
-            with suppress(OSError):
+        chosen = rng.sample(list(lanes), rng.choice((1, 1, 3)))
+        with suppress(OSError):
+            for lane in chosen:
                 lanes[lane].sendall(mutated(rng, frames[lane]))
-                lanes[lane].shutdown(socket.SHUT_WR)
+            if wire.Lane.CALLER_ACCESSES in chosen:  # give it time to be served
+                select.select([lanes[wire.Lane.CALLER_ACCESSES]], [], [], 0.01)
+        for sock in lanes.values():
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_WR)
         succeeded = 0
         for request in requests:
             with suppress(netdev.ConnectionBroken):  # anything else, a missed deadline too, is a fault

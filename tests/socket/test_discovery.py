@@ -18,6 +18,7 @@ ip address add 10.9.0.1/24 dev idle0
 ip address add fe80::1/64 dev a0 nodad
 ip address add fe80::1/64 dev br0 nodad
 ip address add fe80::2/64 dev br0 nodad
+ip address add fe80::3/64 dev a0 nodad
 for _ in $(seq 100); do ip link show br0 | grep -q 'state UP' && break; sleep 0.1; done
 """
 
@@ -40,7 +41,7 @@ ip route add fd05::/48 via fe80::9 dev a0
     assert "eth0" not in found  # sysfs here is still the outer namespace's
     a0 = found["a0"]
     assert (a0["up"], a0["mtu"], a0["speed_mbps"]) == (True, 9000, 10_000)
-    assert a0["addresses"] == ["10.1.0.1/24", "10.7.0.1/32", "fe80::1/64"]
+    assert sorted(a0["addresses"]) == ["10.1.0.1/24", "10.7.0.1/32", "fe80::1/64", "fe80::3/64"]
     assert (found["b0"]["master"], found["idle0"]["up"]) == ("br0", False)
     assert {(r["to"], r.get("via"), r.get("interface"), r.get("metric")) for r in host["routes"]} >= {
         ("0.0.0.0/0", "10.1.0.254", "a0", 50),
@@ -72,7 +73,7 @@ def open_(addr):
     except netdev.DeviceError as error:
         print(error)
 open_("fe80::1"), open_("10.9.0.1")
-near, far = open_("fe80::1%a0"), open_("fe80::2")
+near, far = open_("fe80::3%a0"), open_("fe80::2")
 listener = far.listen()
 near.connect(listener.address).send(b"link-local").wait()
 print(near.inner.name, far.inner.name, listener.accept().recv(bytearray(99)).wait())

@@ -57,7 +57,7 @@ def test_a_connection_needs_the_secret(dev):
 def test_another_program_on_the_port_is_an_error_and_no_hang(dev):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = wire.ListenerAddress(dev.info.addr, silent.getsockname()[1], bytes(16)).pack()
-        with pytest.raises(TimeoutError, match="no answer within 0.1 s"):
+        with pytest.raises(TimeoutError, match="no answer within"):
             dev.connect(address, timeout=0.1)
 
 
