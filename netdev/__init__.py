@@ -4,19 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from netdev.backend.work import Request
-from netdev.cluster.errors import JobFailed, RanksMissing
-from netdev.cluster.job import Job, join
-from netdev.cluster.mesh import Mesh
-from netdev.cluster.ray_store import RayStore
-from netdev.cluster.records import RankInfo
-from netdev.cluster.rendezvous import Rendezvous
-from netdev.cluster.wire import JobHandle
 from netdev.config.loading import load_config
 from netdev.config.values import Config, Timeouts
-from netdev.discovery.files import load_host, load_hosts
-from netdev.discovery.hostfile import dump_host
-from netdev.discovery.live import discover
-from netdev.discovery.skeleton import overlay
 from netdev.model.enums import Access, JfcMode, NetworkMode, PortType, Protocol
 from netdev.model.errors import (
     AccessDenied,
@@ -37,34 +26,62 @@ from netdev.model.errors import (
 )
 from netdev.model.host import Host
 from netdev.model.key import NetDevInfo
-from netdev.planning.paths.cluster import Cluster
-from netdev.planning.paths.values import ClusterPath, Transport
-from netdev.planning.ranktable.reader import load_rank_table
-from netdev.planning.ranktable.table import RankTable
-from netdev.planning.ranktable.writer import dump_rank_table
 from netdev.registry.connection import Connection, Listener
 from netdev.registry.inner import Counters, InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
 from netdev.registry.region import Region, RegionSlice
-from netdev.topology.engine import Topology
 
 if TYPE_CHECKING:
+    from netdev.cluster.errors import JobFailed, RanksMissing
+    from netdev.cluster.job import Job, join
+    from netdev.cluster.mesh import Mesh
+    from netdev.cluster.ray_store import RayStore
+    from netdev.cluster.records import RankInfo
+    from netdev.cluster.rendezvous import Rendezvous
+    from netdev.cluster.wire import JobHandle
+    from netdev.discovery.files import load_host, load_hosts
+    from netdev.discovery.hostfile import dump_host
+    from netdev.discovery.live import discover
+    from netdev.discovery.skeleton import overlay
     from netdev.planning.api import plan, select
     from netdev.planning.doctor.api import doctor
     from netdev.planning.doctor.findings import Finding, Report, Severity
     from netdev.planning.exports.api import env
     from netdev.planning.nics import Fabric
+    from netdev.planning.paths.cluster import Cluster
+    from netdev.planning.paths.values import ClusterPath, Transport
+    from netdev.planning.ranktable.reader import load_rank_table
+    from netdev.planning.ranktable.table import RankTable
+    from netdev.planning.ranktable.writer import dump_rank_table
     from netdev.planning.values import Choice, HostPlan, Plan
+    from netdev.topology.engine import Topology
 
 # Imported at first use, so that a program pays only for the layers that it calls.
 _LATE = {
+    "cluster.errors": ("JobFailed", "RanksMissing"),
+    "cluster.job": ("Job", "join"),
+    "cluster.mesh": ("Mesh",),
+    "cluster.ray_store": ("RayStore",),
+    "cluster.records": ("RankInfo",),
+    "cluster.rendezvous": ("Rendezvous",),
+    "cluster.wire": ("JobHandle",),
+    "discovery.files": ("load_host", "load_hosts"),
+    "discovery.hostfile": ("dump_host",),
+    "discovery.live": ("discover",),
+    "discovery.skeleton": ("overlay",),
     "planning.api": ("plan", "select"),
     "planning.doctor.api": ("doctor",),
     "planning.doctor.findings": ("Finding", "Report", "Severity"),
     "planning.exports.api": ("env",),
     "planning.nics": ("Fabric",),
+    "planning.paths.cluster": ("Cluster",),
+    "planning.paths.values": ("ClusterPath", "Transport"),
+    "planning.ranktable.reader": ("load_rank_table",),
+    "planning.ranktable.table": ("RankTable",),
+    "planning.ranktable.writer": ("dump_rank_table",),
     "planning.values": ("Choice", "HostPlan", "Plan"),
+    "topology.engine": ("Topology",),
 }
 
 __all__ = [

@@ -8,6 +8,7 @@ import sysconfig
 
 import pytest
 
+import netdev
 from tests.support import ROOT
 
 
@@ -47,6 +48,10 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
 
 
 def test_importing_loads_nothing_heavy():
-    heavy = "{'pyroute2', 'pyverbs', 'numpy', 'rich', 'torch', 'marshmallow'}"
+    heavy = "{'pyroute2', 'pyverbs', 'numpy', 'rich', 'torch', 'marshmallow', 'netdev.topology', 'netdev.cluster'}"
     program = f"import sys, netdev; netdev.NetDevManager(); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).strip() == "set()"
+
+
+def test_every_public_name_exists():
+    assert [name for name in netdev.__all__ if not hasattr(netdev, name)] == []
