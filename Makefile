@@ -11,7 +11,7 @@ IN_RDMA_VM = mkdir -p .venv/debian && ln -sf /usr/lib/python3/dist-packages/pyve
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(PYVERBS)" RDMA_VM_TIMEOUT=$${RDMA_VM_TIMEOUT:-3600} \
 	tools/rdma-vm env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
-.PHONY: run test test-rdma bench-rdma lint develop clean
+.PHONY: run test test-rdma bench bench-rdma lint develop clean
 
 run: $(RUNTIME)
 	$(BIN)/netdev show
@@ -26,6 +26,12 @@ test: develop
 test-rdma: develop
 	$(BIN)/python -m compileall -q netdev plugins tests
 	$(IN_RDMA_VM) pytest -q -p pytest_timeout -p no:cacheprovider --confcutdir tests/rdma -o testpaths=tests/rdma $(ARGS)
+
+# netdev beside its peers, over loopback in a network namespace. ARGS go to it: make bench ARGS='--rounds 9'
+bench: $(RUNTIME)
+	$(BIN)/pip install --quiet --editable '.[torch]' matplotlib pyzmq
+	$(BIN)/pip install --quiet --no-deps mooncake-transfer-engine-non-cuda==0.3.13.post1 nixl-cu12==1.5.2
+	$(BIN)/python -m benchmarks.transport $(ARGS)
 
 bench-rdma: $(RUNTIME)
 	$(IN_RDMA_VM) python benchmarks/verbs.py $(ARGS)

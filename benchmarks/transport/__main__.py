@@ -16,10 +16,12 @@ from pathlib import Path
 
 from benchmarks.transport import ours, peers
 from benchmarks.transport.harness import run_pair
+from benchmarks.transport.plot import draw
 from benchmarks.transport.report import print_tables
 
 CONTENDERS = {
     "socket": peers.run_socket,
+    "socket-reno": functools.partial(peers.run_socket, reno=True),
     "netdev": ours.run_normal,
     "netdev-spinning": ours.run_spinning,
     "mooncake": peers.run_mooncake,
@@ -48,6 +50,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.3, help="time budget for each figure")
     parser.add_argument("--pin", choices=("none", "apart", "same"), default="none", help="the two processes' cores")
     parser.add_argument("--json", type=Path, help="write every sample here")
+    parser.add_argument("--plot", type=Path, help="draw the figures here, as SVG or PNG")
     args = parser.parse_args()
     isolate()
 
@@ -72,6 +75,8 @@ def main() -> int:
         print("The machine was busy: contenders that spin suffer most. Run it again later.")
     if args.json:
         args.json.write_text(json.dumps(samples, indent=1))
+    if args.plot:
+        draw(samples, args.plot)
     return bool(failed)
 
 

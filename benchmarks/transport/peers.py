@@ -43,10 +43,12 @@ def recv_exact(sock: socket.socket, view: memoryview) -> None:
         view = view[count:]
 
 
-def run_socket(rank: Rank) -> Results:
+def run_socket(rank: Rank, reno: bool = False) -> Results:
     with connect(rank) as sock:
+        if reno:  # as netdev does within a host
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         row = two_sided(rank, sock.sendall, functools.partial(recv_exact, sock))
-    return {"plain sockets": row}
+    return {"plain sockets, Reno" if reno else "plain sockets": row}
 
 
 def run_zmq(rank: Rank) -> Results:

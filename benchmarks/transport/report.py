@@ -25,6 +25,7 @@ TARGETS = [
         for op in ("write", "read")
         for size in ("64K", "1M", "64M", "batch")
     ),
+    *(("netdev", "plain sockets, Reno", size, floor) for size, floor in (("64K", 0.75), ("1M", 0.95), ("64M", 0.95))),
     *(("netdev read", "nixl read", size, 1) for size in ("64K", "1M", "64M")),
 ]
 
