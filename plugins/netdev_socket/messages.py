@@ -14,6 +14,7 @@ from netdev_socket.stream import NO_SIGNAL, Reader, Views, Writer
 from netdev_socket.wire import MESSAGE, MESSAGE_TAG, Garbage
 
 _COPY_BELOW = 4096  # joining header and payload costs less than gathering them
+_ONCE, _SPINS = range(1), range(32)  # a spinner that tries to read, and does not ask first, saves a call
 
 
 class Outbox(Pump):
@@ -147,9 +148,9 @@ class Inbox(Pump):
             reader, posted, offered = self._reader, self.posted, self._reactor.offered
             offered.discard(self._task)
             busy = offered or self._watched or self._rest or self.error or not reader.is_clear()
-            if not busy and posted and posted[0] is work and self._await(IN, deadline - monotonic(), spin):
+            if not busy and posted and posted[0] is work and (spin or self._await(IN, deadline - monotonic(), False)):
                 try:
-                    size = reader.lone_message(MESSAGE, MESSAGE_TAG, work.buffer)
+                    size = reader.lone_message(MESSAGE, MESSAGE_TAG, work.buffer, _SPINS if spin else _ONCE)
                 except BaseException as error:
                     self._stumble(error)
                     return

@@ -67,15 +67,19 @@ class Reader:
         """Say whether nothing is read ahead."""
         return self._start == self._end
 
-    def lone_message(self, layout: Struct, tag: int, view: memoryview) -> int:
-        """When clear, read once. If that gives exactly one message, and it fits, deliver it and return its size.
+    def lone_message(self, layout: Struct, tag: int, view: memoryview, tries: range) -> int:
+        """When clear, read what has come. If that is one whole message that fits, deliver it and return its size.
 
         Otherwise return -1, and leave whatever came to the other methods.
         """
         ahead = self._ahead
-        try:
-            count = self._socket.recv_into(ahead)
-        except BlockingIOError:
+        for _ in tries:
+            try:
+                count = self._socket.recv_into(ahead)
+                break
+            except BlockingIOError:
+                pass
+        else:
             return -1
         size = count - layout.size
         if layout.unpack_from(ahead) == (tag, size) and size <= len(view):
