@@ -24,9 +24,11 @@ from netdev.model.errors import (
     QueueFull,
     Unsupported,
 )
+from netdev.model.events import Event, EventKind
 from netdev.model.host import Host
 from netdev.model.key import NetDevInfo
 from netdev.registry.connection import Connection, Listener
+from netdev.registry.events import Subscription
 from netdev.registry.inner import Counters, InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
@@ -99,6 +101,8 @@ __all__ = [
     "Counters",
     "DeadlineExceeded",
     "DeviceError",
+    "Event",
+    "EventKind",
     "Fabric",
     "Finding",
     "Host",
@@ -134,6 +138,7 @@ __all__ = [
     "Report",
     "Request",
     "Severity",
+    "Subscription",
     "Timeouts",
     "Topology",
     "Transport",

@@ -5,8 +5,10 @@ from netdev.backend.contract import Acceptor, Backend, Capabilities, Channel, De
 from netdev.backend.hooks import hookimpl
 from netdev.backend.matching import find_nic
 from netdev.backend.memory import Memory, address_of
+from netdev.backend.monitor import Monitor
 from netdev.backend.queue import CompletionQueue, CompletionSource
 from netdev.backend.work import Driver, Work
+from netdev.model.events import NicState, Traffic
 
 __all__ = [
     "Acceptor",
@@ -20,7 +22,10 @@ __all__ = [
     "Driver",
     "Inventory",
     "Memory",
+    "Monitor",
+    "NicState",
     "Registration",
+    "Traffic",
     "Work",
     "address_of",
     "find_nic",

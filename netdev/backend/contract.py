@@ -6,16 +6,18 @@ be called from any thread.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from netdev.backend.batch import Block, post_in_parts
 from netdev.backend.memory import Memory
+from netdev.backend.monitor import Monitor
 from netdev.backend.queue import CompletionQueue, CompletionSource
 from netdev.backend.work import Work
 from netdev.model.enums import Access, JfcMode, PortType, Protocol
 from netdev.model.errors import Unsupported
+from netdev.model.events import Traffic
 from netdev.model.host import Host, Interface, RdmaPort, Route, Rule, UbPort
 from netdev.model.key import NetDevInfo
 
@@ -126,8 +128,13 @@ class Device(ABC):
         """False once the hardware is gone."""
         return True
 
+    @property
+    def is_up(self) -> bool:
+        """False while the link is down, or the key's address is off the NIC. Ask the machine, and send no packet."""
+        return self.is_valid
+
     def completion_source(self, mode: JfcMode) -> CompletionSource | None:
-        """Make the hardware queue behind a JFC, once for each mode. None if the backend ends its work by itself."""
+        """Make a new hardware queue, to stand behind one JFC. None if the backend ends its work by itself."""
         return None
 
     @abstractmethod
@@ -181,6 +188,14 @@ class Backend(ABC):
         ``machine`` is what sysfs shows, with its interfaces and RDMA ports, for the backend to complete.
         """
         return Inventory()
+
+    def monitor(self) -> Monitor | None:
+        """Start following this backend's NICs; None if it cannot. Called only when somebody subscribes."""
+        return None
+
+    def traffic(self) -> Mapping[str, Traffic]:
+        """Read the counters of the NICs that the monitor lists, by name."""
+        return {}
 
     @abstractmethod
     def open(self, info: NetDevInfo) -> Device:

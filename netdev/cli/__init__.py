@@ -10,7 +10,20 @@ from netdev.cli.output import printable, warn
 from netdev.model.errors import InvalidArgument, NetDevError
 
 # Each is the ``command`` of the module of its name, imported only when it is asked for.
-COMMANDS = ("show", "backends", "snapshot", "topo", "plan", "env", "exec", "doctor", "paths", "verify", "bench")
+COMMANDS = (
+    "show",
+    "backends",
+    "snapshot",
+    "topo",
+    "plan",
+    "env",
+    "exec",
+    "doctor",
+    "paths",
+    "verify",
+    "bench",
+    "watch",
+)
 
 
 class _Warnings(logging.Handler):

@@ -9,6 +9,7 @@ import click
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -31,8 +32,8 @@ def warn(message: str) -> None:
     click.echo(f"netdev: warning: {printable(message)}", err=True)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
-    """Print a table that folds to the terminal's width, or to 80 columns in a pipe. None prints as a dash."""
+def table_of(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    """Return a table that folds to the terminal's width, or to 80 columns in a pipe. None prints as a dash."""
     from rich import box
     from rich.table import Table
 
@@ -41,7 +42,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
+    return table
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
     out = console()
     if title:
         out.print(printable(title), style="bold")
-    out.print(table)
+    out.print(table_of(columns, rows))

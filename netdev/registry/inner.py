@@ -54,6 +54,11 @@ class InnerNetDev:
         return not self._closed and self.rdma_handle.is_valid
 
     @property
+    def is_up(self) -> bool:
+        """Whether it can carry traffic now: it is valid, its link is up, and it still has the key's address."""
+        return self.is_valid and guarded(self.name, lambda: self.rdma_handle.is_up)
+
+    @property
     def counters(self) -> Counters:
         tallies = self._tallies
         return Counters(

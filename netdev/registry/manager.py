@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,7 +15,9 @@ from netdev.config.loading import ConfigLike, load_config
 from netdev.config.values import Config, Timeouts
 from netdev.model.enums import JfcMode
 from netdev.model.errors import BackendUnavailable, Closed, DeadlineExceeded, DeviceError, InvalidArgument, NoSuchDevice
+from netdev.model.events import Event
 from netdev.model.key import NetDevInfo
+from netdev.registry.events import EventHub, Subscription
 from netdev.registry.guard import release_all
 from netdev.registry.inner import InnerNetDev
 from netdev.registry.lease import Lease
@@ -107,17 +109,29 @@ class NetDevManager:
         finally:
             turn.release()
 
+    def subscribe(self, callback: Callable[[Event], object]) -> Subscription:
+        """Call ``callback(event)`` for each later change to a NIC, opened or not, in order, on one thread of ours."""
+        if self._closed:
+            raise Closed("the manager is closed")
+        return self._events.subscribe(callback)
+
     def close(self) -> None:
-        """Close every lease, and so every device, carrying on past a failure."""
+        """Close every subscription and lease, and so every device, carrying on past a failure."""
         with self._lock:
             self._closed = True
             leases = [lease for entry in self._entries.values() for lease in entry.leases]
-        release_all("the manager", [lease.close for lease in leases])
+        release_all("the manager", [self._events.close, *(lease.close for lease in leases)])
 
     def _start_empty(self) -> None:
         self._lock = threading.RLock()  # guards the two tables; never held while a device opens or closes
         self._entries: dict[NetDevInfo, _Entry] = {}
         self._turns: WeakValueDictionary[NetDevInfo, threading.RLock] = WeakValueDictionary()
+        self._events = EventHub(self._plugins, self._keys_on)
+
+    def _keys_on(self, backend: str, device: str) -> tuple[NetDevInfo, ...]:
+        with self._lock:
+            opened = [entry.inner for entry in self._entries.values()]
+        return tuple(sorted(inner.info for inner in opened if (inner.backend, inner.name) == (backend, device)))
 
     def _turn_of(self, info: NetDevInfo) -> "threading.RLock":
         """The lock under which one key opens and closes. Take it before ``_lock``."""
@@ -163,11 +177,12 @@ class NetDevManager:
             entry.inner._close()
 
     def _abandon(self) -> None:
-        entries = self._entries
+        entries, events = inherited = self._entries, self._events
+        # Never freed here: a destructor would release what the parent still uses, as verbs objects are shared.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
         self._start_empty()
+        events.abandon()
         for entry in entries.values():
-            # Never freed here: a destructor would release what the parent still uses, as verbs objects are shared.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
             for lease in entry.leases:
                 lease._owner.abandon()
             with suppress(Exception):  # one backend's failure must not leave the other devices live

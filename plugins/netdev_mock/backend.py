@@ -5,8 +5,8 @@ from pathlib import Path
 
 import netdev
 from netdev import DeviceError, Host, InvalidArgument, NetDevInfo, NoSuchDevice, PortType, Protocol
-from netdev.backend import Backend, Capabilities, Device, Inventory, find_nic
-from netdev.model import Interface, PortState
+from netdev.backend import Backend, Capabilities, Device, Inventory, Monitor, NicState, find_nic
+from netdev.model import Interface, PortState, parse_address
 from netdev_mock.device import MockDevice, Nic
 from netdev_mock.injection import Faults
 
@@ -36,8 +36,8 @@ class MockBackend(Backend):
 
     def __init__(self, options: MockOptions) -> None:
         super().__init__(options)
-        self.faults = Faults()
         self._machine = netdev.load_host(options.machine) if options.machine else None
+        self.faults = Faults(self._nic_of, _states(self._machine or _WITHOUT_A_FILE))
 
     def discover(self, machine: Host) -> Inventory:
         host = self._machine or _WITHOUT_A_FILE
@@ -50,11 +50,29 @@ class MockBackend(Backend):
             ub_ports=host.ub_ports,
         )
 
+    def monitor(self) -> Monitor:
+        return self.faults._monitor()
+
     def open(self, info: NetDevInfo) -> Device:
-        nic = _invent(info) if self._machine is None else _look_up(self._machine, info)
+        nic = self._nic_of(info)
         if not nic.up:
             raise DeviceError(f"{nic.name} is down or inaccessible")
-        return MockDevice(info, nic, self.capabilities, self.faults._of(info), self.options.queue_depth)
+        device = MockDevice(info, nic, self.capabilities, self.faults._of(info), self.options.queue_depth)
+        self.faults._announce(info)
+        return device
+
+    def _nic_of(self, info: NetDevInfo) -> Nic:
+        return _invent(info) if self._machine is None else _look_up(self._machine, info)
+
+
+def _states(host: Host) -> dict[str, NicState]:
+    states = {i.name: NicState(i.up, frozenset(a.partition("/")[0] for a in i.addresses)) for i in host.interfaces}
+    for port in host.rdma_ports:
+        gids = frozenset((gid.index, str(parse_address(gid.gid))) for gid in port.gids)
+        states[f"{port.device}:{port.port}"] = NicState(port.state is PortState.ACTIVE, gids=gids)
+    return states | {
+        port.device: NicState(port.up, frozenset({str(parse_address(port.eid))})) for port in host.ub_ports
+    }
 
 
 def _invent(info: NetDevInfo) -> Nic:

@@ -32,6 +32,8 @@ class Health:
     """The faults that are set for one key, and what they would hit."""
 
     link_up: bool = True
+    has_address: bool = True
+    silent: bool = False
     failing_opens: int = 0
     refused_posts: int = 0
     device: Device | None = None
@@ -57,6 +59,7 @@ class MockChannel(Channel):
         self._outgoing: deque[_Outgoing] = deque()
         self._receives: deque[Work] = deque()
         self._error: NetDevError | None = None
+        self._closed = False
         health.channels.add(self)
 
     def post_send(self, work: Work) -> None:
@@ -77,8 +80,22 @@ class MockChannel(Channel):
     def close(self) -> None:
         with FABRIC:
             self._break(Closed(f"the connection to {self.peer} was closed"))
-            self.other._break(ConnectionBroken(f"{self.other.peer} closed the connection"))
-            self._health.channels.discard(self)
+            self._closed = True
+            self.resume()
+
+    def resume(self) -> None:
+        """Do what a black hole holds back: move the bytes, and tell each end that the other has closed."""
+        if self._is_silent():
+            return
+        for end in (self, self.other):
+            if end._closed:
+                end.other._break(ConnectionBroken(f"{end.other.peer} closed the connection"))
+                end._health.channels.discard(end)
+        self._advance()
+        self.other._advance()
+
+    def _is_silent(self) -> bool:
+        return self._health.silent or self.other._health.silent
 
     def break_both(self, error: NetDevError) -> None:
         self._break(error)
@@ -105,6 +122,8 @@ class MockChannel(Channel):
         return True
 
     def _advance(self) -> None:
+        if self._is_silent():
+            return
         while self._outgoing and (self._outgoing[0].right or self.other._receives):
             item = self._outgoing.popleft()
             if item.right:

@@ -44,6 +44,10 @@ class MockDevice(Device):
     def is_valid(self) -> bool:
         return not self.dead
 
+    @property
+    def is_up(self) -> bool:
+        return not self.dead and self._health.link_up and self._health.has_address
+
     def allocate_token(self) -> int:
         return next(self._token_ids)
 
@@ -63,7 +67,13 @@ class MockDevice(Device):
             target = acceptor.device
             if target._info.protocol is not self._info.protocol:
                 raise ConnectFailed(f"{self._info} cannot reach {target._info}: their protocols differ")
+            if not FABRIC.wait_for(lambda: not (self._health.silent or target._health.silent), timeout_s):
+                raise DeadlineExceeded(f"{self.name}: no answer from {target._info} within {timeout_s:g} s")
+            if address not in _LISTENING:
+                raise ConnectFailed(f"{self.name}: the listener was closed")
             for end in (self, target):
+                if not end._health.has_address:
+                    raise ConnectFailed(f"{end._info} lost its address")
                 if end.dead or not end._health.link_up:
                     raise ConnectFailed(f"{end._info} is dead" if end.dead else f"the link of {end._info} is down")
             near, far = self._channel_to(target), target._channel_to(self)

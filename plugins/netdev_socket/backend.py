@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from netdev import Host, InvalidArgument, NetDevInfo, PortType, Protocol
-from netdev.backend import Backend, Capabilities, Device, Inventory
-from netdev_socket import discovery
+from netdev.backend import Backend, Capabilities, Device, Inventory, Monitor, Traffic
+from netdev_socket import discovery, monitor
 from netdev_socket.device import SocketDevice
 
 
@@ -29,6 +29,12 @@ class SocketBackend(Backend):
 
     def discover(self, machine: Host) -> Inventory:
         return discovery.inventory(machine)
+
+    def monitor(self) -> Monitor:
+        return monitor.InterfaceMonitor()
+
+    def traffic(self) -> dict[str, Traffic]:
+        return monitor.traffic()
 
     def open(self, info: NetDevInfo) -> Device:
         name, index = discovery.interface_of(info)

@@ -18,6 +18,7 @@ from netdev.model import Address
 from netdev_socket import wire
 from netdev_socket.acceptor import Lanes, SocketAcceptor
 from netdev_socket.channel import SocketChannel
+from netdev_socket.monitor import is_running
 from netdev_socket.reactor import Reactor
 from netdev_socket.regions import Regions, SocketRegistration
 from netdev_socket.stream import NO_SIGNAL
@@ -72,6 +73,14 @@ class SocketDevice(Device):
         except OSError as error:
             return error.errno not in (errno.ENXIO, errno.ENODEV)
         return True
+
+    @property
+    def is_up(self) -> bool:
+        try:
+            with self._bound_socket(connecting=True) as sock:
+                return is_running(sock, self._index)
+        except OSError as error:
+            return error.errno not in (errno.ENXIO, errno.ENODEV, errno.EADDRNOTAVAIL)
 
     def allocate_token(self) -> int:
         return next(self._token_ids) % 0xFFFF_FFFF + 1

@@ -14,8 +14,8 @@ from netdev.backend import Inventory, find_nic
 from netdev.model import Interface, InterfaceKind, Route, Rule
 from netdev_socket.netlink import ask, listed
 
-_IFF_UP, _IFF_RUNNING = 0x1, 0x40
-_UNUSABLE_ADDRESS = 0x08 | 0x40  # IFA_F_DADFAILED, IFA_F_TENTATIVE: a socket cannot bind to it
+_IFF_UP, IFF_RUNNING = 0x1, 0x40
+UNUSABLE_ADDRESS = 0x08 | 0x40  # IFA_F_DADFAILED, IFA_F_TENTATIVE: a socket cannot bind to it
 _MAIN_TABLE, _LOCAL_TABLE = 254, 255
 _UNICAST, _DROPPING = 1, {6, 7, 8}  # route types: blackhole, unreachable, prohibit
 _EVERYWHERE = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
@@ -56,7 +56,7 @@ def interface_of(info: NetDevInfo) -> tuple[str, int]:
     async def holder(route: Any) -> Any:
         held = []
         for message in await listed(route.addr("dump")):
-            index, text = message["index"], _address(message)
+            index, text = message["index"], address_in(message)
             if text and index in names:
                 # All of 127.0.0.0/8 is the loopback's, though it lists one address.
                 within = info.addr and info.addr.is_loopback and info.addr in ip_interface(text).network
@@ -70,7 +70,7 @@ def interface_of(info: NetDevInfo) -> tuple[str, int]:
     return name, link["index"]
 
 
-def _address(message: Any) -> str | None:
+def address_in(message: Any) -> str | None:
     if message["family"] not in _EVERYWHERE:
         return None
     # On a point-to-point link IFA_ADDRESS is the far end's.
@@ -80,7 +80,7 @@ def _address(message: Any) -> str | None:
 def _interfaces(links: list[Any], addresses: list[Any], names: dict[int, str], machine: Host) -> Iterator[Interface]:
     held = defaultdict(list)
     for message in addresses:
-        if (text := _address(message)) and not message["flags"] & _UNUSABLE_ADDRESS:
+        if (text := address_in(message)) and not message["flags"] & UNUSABLE_ADDRESS:
             held[message["index"]].append(text)
     in_sysfs = {interface.name: interface for interface in machine.interfaces}
     functions = {function.address for function in machine.pci}
@@ -95,7 +95,7 @@ def _interfaces(links: list[Any], addresses: list[Any], names: dict[int, str], m
             yield Interface(
                 name=name,
                 kind=kind,
-                up=bool(link["flags"] & _IFF_RUNNING),
+                up=bool(link["flags"] & IFF_RUNNING),
                 mtu=link.get_attr("IFLA_MTU"),
                 speed_mbps=known.speed_mbps or _speed_mbps(control, name),
                 addresses=tuple(held[link["index"]]),

@@ -1,0 +1,116 @@
+"""Following a machine's NICs: each event as it comes, and rates and error counters at intervals."""
+
+import math
+import queue
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from netdev.backend.loader import PLUGIN_FAULTS, describe
+from netdev.backend.work import log
+from netdev.model.events import Event, NicState, Traffic
+from netdev.registry.manager import NetDevManager
+
+_UNKNOWN = Traffic()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """One NIC over one interval. None is unknown."""
+
+    device: str
+    backend: str
+    up: bool
+    addresses: tuple[str, ...]  # or GIDs
+    rx_bytes_per_s: float | None
+    tx_bytes_per_s: float | None
+    errors: dict[str, int]  # as the NIC counts them, from when it appeared
+    new_errors: dict[str, int]  # those that rose in this interval, and by how much
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    nics: tuple[Reading, ...]
+
+
+def watch(
+    manager: NetDevManager, interval_s: float, *, samples: int | None = None, seconds: float | None = None
+) -> Iterator[Event | Sample]:
+    """Yield a Sample at once, which has no rates, then one for each interval, with the events in between.
+
+    It ends after ``samples`` intervals or ``seconds``, whichever comes first, with a Sample.
+    """
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    with manager.subscribe(events.put):
+        meter = _Meter(manager)
+        due = time.monotonic()
+        end = due + (math.inf if seconds is None else seconds)
+        left = math.inf if samples is None else samples
+        yield meter.sample()
+        while left > 0 and due < end:
+            # After a stall, such as a suspended terminal, the missed intervals are not made up for.
+            due = max(due, time.monotonic() - interval_s / 2) + interval_s
+            if due > end - interval_s / 100:
+                due = end
+            while (wait_s := due - time.monotonic()) > 0:
+                try:
+                    yield events.get(timeout=wait_s)
+                except queue.Empty:
+                    break
+            yield from (events.get() for _ in range(events.qsize()))
+            yield meter.sample()
+            left -= 1
+
+
+class _Meter:
+    def __init__(self, manager: NetDevManager) -> None:
+        self._manager = manager
+        self._before: dict[str, dict[str, Traffic]] = {}
+        self._read_at = 0.0
+        self._warned: set[str] = set()
+
+    def sample(self) -> Sample:
+        nics = self._manager._events.nics()
+        counts, now = {backend: self._traffic(backend) for backend in nics}, time.monotonic()
+        readings = tuple(
+            compare(
+                name,
+                backend,
+                state,
+                self._before.get(backend, {}).get(name, _UNKNOWN),
+                counts[backend].get(name, _UNKNOWN),
+                now - self._read_at,
+            )
+            for backend, states in nics.items()
+            for name, state in states.items()
+        )
+        self._before, self._read_at = counts, now
+        return Sample(time.time(), readings)
+
+    def _traffic(self, backend: str) -> dict[str, Traffic]:
+        try:
+            return dict(self._manager.backend(backend).traffic())
+        except PLUGIN_FAULTS as error:
+            if backend not in self._warned:
+                self._warned.add(backend)
+                log.warning("the %s backend's counters are left out: %s", backend, describe(error))
+            return {}
+
+
+def compare(device: str, backend: str, state: NicState, before: Traffic, after: Traffic, seconds: float) -> Reading:
+    def rate(old: int | None, new: int | None) -> float | None:
+        # A counter that fell was reset, or belongs to a new device of the same name.
+        return None if old is None or new is None or new < old else round((new - old) / seconds, 1)
+
+    risen = {name: count - before.errors.get(name, count) for name, count in after.errors.items()}
+    return Reading(
+        device=device,
+        backend=backend,
+        up=state.up,
+        addresses=tuple(dict.fromkeys([*sorted(state.addresses), *(gid for _, gid in sorted(state.gids))])),
+        rx_bytes_per_s=rate(before.rx_bytes, after.rx_bytes),
+        tx_bytes_per_s=rate(before.tx_bytes, after.tx_bytes),
+        errors=after.errors,
+        new_errors={name: rise for name, rise in risen.items() if rise > 0},
+    )

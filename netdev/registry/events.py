@@ -1,0 +1,183 @@
+"""Carrying the backends' events to subscribers, on one thread that exists only while there are any."""
+
+import os
+import select
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from netdev.backend.loader import PLUGIN_FAULTS, Plugin, describe
+from netdev.backend.monitor import Monitor
+from netdev.backend.work import log
+from netdev.model.errors import Closed, InvalidArgument
+from netdev.model.events import Event, NicState
+from netdev.model.key import NetDevInfo
+from netdev.registry.guard import guarded
+
+_JOIN_S = 10
+KeysOn = Callable[[str, str], tuple[NetDevInfo, ...]]  # the open keys, by backend and device
+
+
+class Subscription:
+    """What ``NetDevManager.subscribe`` returns. It ends with the manager at the latest."""
+
+    def __init__(self, hub: "EventHub", callback: Callable[[Event], object]) -> None:
+        self.closed = False
+        self._hub = hub
+        self._callback = callback
+        self._calling = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Wait for a callback that another thread is running; none starts afterwards. A callback may call this."""
+        if self.closed:
+            return
+        self.closed = True
+        if self._calling.acquire(timeout=_JOIN_S):
+            self._calling.release()
+        self._hub.remove(self)
+
+    def _tell(self, event: Event) -> None:
+        with self._calling:
+            try:
+                if not self.closed:
+                    self._callback(event)
+            except PLUGIN_FAULTS:
+                log.exception("a subscriber raised on %s of %s", event.kind, event.device)
+
+
+class _Listening:
+    """The monitors and their thread. The thread releases them, so that a callback can end its own subscription."""
+
+    def __init__(self, plugins: Sequence[Plugin], publish: Callable[[str, Event], None]) -> None:
+        self.monitors: dict[str, Monitor] = {}
+        self._publish = publish
+        self._stopping = False
+        self._bell_lock = threading.Lock()  # against ringing a descriptor that was closed
+        with ExitStack() as stack:
+            self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+            stack.callback(os.close, self._bell)
+            stack.callback(self._close_monitors)
+            for plugin in plugins:
+                self._start(plugin)
+            self._resources = stack.pop_all()
+        self._thread = threading.Thread(target=self._run, name="netdev-events", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._resources.close()
+            raise
+
+    def stop(self) -> None:
+        with self._bell_lock:
+            self._stopping = True
+            os.eventfd_write(self._bell, 1)
+        if self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_S)
+
+    def abandon(self) -> None:
+        os.close(self._bell)
+        for monitor in self.monitors.values():
+            with suppress(Exception):  # one backend's failure must not leave the others' descriptors open
+                monitor.abandon()
+
+    def _start(self, plugin: Plugin) -> None:
+        try:
+            if plugin.backend and (monitor := plugin.backend.monitor()):
+                self.monitors[plugin.name] = monitor
+        except PLUGIN_FAULTS as error:
+            log.warning("the %s backend's events are left out: %s", plugin.name, describe(error))
+
+    def _run(self) -> None:
+        names = {monitor.fileno(): name for name, monitor in self.monitors.items()}
+        sleeper = select.poll()
+        for fd in (self._bell, *names):
+            sleeper.register(fd, select.POLLIN)
+        while not self._stopping:
+            for fd, _ in sleeper.poll():
+                if fd in names and not self._read(names[fd]):
+                    sleeper.unregister(fd)
+        with self._bell_lock:
+            self._resources.close()
+
+    def _read(self, name: str) -> bool:
+        try:
+            for event in list(self.monitors[name].read()):
+                self._publish(name, event)
+        except PLUGIN_FAULTS as error:
+            log.warning("the %s backend's events have stopped: %s", name, describe(error))
+            return False
+        return True
+
+    def _close_monitors(self) -> None:
+        for name, monitor in self.monitors.items():
+            try:
+                monitor.close()
+            except PLUGIN_FAULTS as error:
+                log.warning("the %s backend's monitor did not close: %s", name, describe(error))
+
+
+class EventHub:
+    def __init__(self, plugins: Sequence[Plugin], keys_on: KeysOn) -> None:
+        self._plugins = plugins
+        self._keys_on = keys_on
+        self._lock = threading.RLock()  # never held while a callback runs
+        self._subscriptions: list[Subscription] = []
+        self._listening: _Listening | None = None
+        self._closed = False
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Subscription:
+        if not callable(callback):
+            raise InvalidArgument(f"a subscriber is a function of one Event, not a {type(callback).__name__}")
+        with self._lock:
+            if self._closed:
+                raise Closed("the manager is closed")
+            if self._listening is None:
+                # A list for each thread: one that is on its way out must not reach the next one's subscribers.
+                self._subscriptions = []
+                publish = partial(self._publish, self._subscriptions)
+                self._listening = guarded("listening for events", _Listening, self._plugins, publish)
+            self._subscriptions.append(subscription := Subscription(self, callback))
+            return subscription
+
+    def nics(self) -> dict[str, dict[str, NicState]]:
+        """By backend, then by name. Empty while nobody subscribes."""
+        listening = self._listening
+        return {name: monitor.nics.copy() for name, monitor in listening.monitors.items()} if listening else {}
+
+    def remove(self, subscription: Subscription) -> None:
+        with self._lock:
+            with suppress(ValueError):
+                self._subscriptions.remove(subscription)
+            if self._subscriptions:
+                return
+            listening, self._listening = self._listening, None
+        if listening:
+            listening.stop()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for subscription in list(self._subscriptions):
+            subscription.close()
+
+    def abandon(self) -> None:
+        for subscription in self._subscriptions:
+            subscription.closed = True
+        if self._listening:
+            self._listening.abandon()
+
+    def _publish(self, subscriptions: list[Subscription], backend: str, event: Event) -> None:
+        event = replace(event, backend=backend, keys=self._keys_on(backend, event.device))
+        with self._lock:  # the first subscriber may not be listed yet
+            listed = list(subscriptions)
+        for subscription in listed:
+            subscription._tell(event)
