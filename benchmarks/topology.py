@@ -85,7 +85,7 @@ def host_files(folder, count=2048):
         own = text.replace("node-a", path.stem).replace(".0.11", f".{number // 200}.{number % 200 + 11}")
         path.write_text(own.replace("fe00:b", f"{number + 1:x}:b"))
     ours, bare = best_times(
-        lambda: netdev.load_hosts(folder), lambda: [json.loads(path.read_text()) for path in paths], rounds=3
+        lambda: netdev.load_hosts(folder), lambda: all(json.loads(path.read_text()) for path in paths), rounds=3
     )
     print(f"{f'{count} host files':28} {ours * 1e3:6.0f} ms, {ours / bare:5.1f} times json.load")
 

@@ -8,14 +8,13 @@ from netdev.config.files import read_text
 from netdev.discovery.hostfile import parse_host
 from netdev.discovery.spelling import natural_order
 from netdev.discovery.sysfs import read_capture
-from netdev.discovery.tree import Archive, Folder
+from netdev.discovery.tree import Archive, Folder, is_archive
 from netdev.model.errors import InputError
 from netdev.model.host import Host
 
 MAX_FILE_BYTES = 32 << 20
 PathLike = str | os.PathLike[str]
 _SUFFIX = re.compile(r"\.(json|xml|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
 
 
 def load_hosts(*paths: PathLike) -> list[Host]:
@@ -59,7 +58,7 @@ def _by_stem(name: str) -> tuple[object, str]:
 
 def _file(path: Path) -> list[Host]:
     name = _SUFFIX.sub("", path.name).strip().encode(errors="replace").decode() or "host"
-    if _is_archive(path):
+    if path.is_file() and is_archive(path):  # a pipe can be read only once
         return [read_capture(Archive(path), name)]
     text = read_text(path, MAX_FILE_BYTES)
     first = re.search(r"\S", text)
@@ -83,11 +82,3 @@ def _xml(text: str, path: Path, name: str) -> list[Host]:
     if root.tag == "topology":
         return [read_hwloc_xml(root, name)]
     raise root.error("is the root of neither NCCL's or RCCL's XML (<system>) nor hwloc's (<topology>)")
-
-
-def _is_archive(path: Path) -> bool:
-    if not path.is_file():  # a pipe can be read only once
-        return False
-    with path.open("rb", buffering=0) as file:
-        head = file.read(262)
-    return head.startswith(_COMPRESSED) or (head[257:] == b"ustar" and b"\0" in head)

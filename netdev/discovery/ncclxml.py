@@ -67,6 +67,7 @@ class _Reader:
         self.switch_links: list[tuple[int, list[Element]]] = []
         self.gpus: list[tuple[Element, str]] = []
         self.ports: dict[tuple[str, int], RdmaPort] = {}
+        self.last_ports: Counter[str] = Counter()
         self.interfaces: dict[str, Interface] = {}
         self.names_by_number: dict[int, str] = {}
         self.placeless_numa: list[int | None] = []
@@ -87,9 +88,8 @@ class _Reader:
             links = tuple(target for target in targets if target and target in self.addresses)
             self.functions[at] = replace(self.functions[at], switch_links=links)
         if self.repeated:
-            self.warnings.append(
-                f"{len(self.repeated)} <net> repeat another's name and dev, the first {self.repeated[0]!r}"
-            )
+            more = f" and {len(self.repeated) - 1} more" if self.repeated[1:] else ""
+            self.warnings.append(f"a <net> that repeats another's name and dev is left out: {self.repeated[0]!r}{more}")
         return Host(
             hostname=name,
             host_id=host_hash.removeprefix("0x") or None,
@@ -195,7 +195,8 @@ class _Reader:
             return
         port = max((port or 1) - earlier, 1)  # NCCL counts on through the devices of a card
         if (name, port) in self.ports:
-            port = 1 + max(number for _, number in self.ports)
+            port = self.last_ports[name] + 1
+        self.last_ports[name] = max(port, self.last_ports[name])
         self.ports[name, port] = RdmaPort(
             device=name,
             port=port,

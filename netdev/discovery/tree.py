@@ -8,7 +8,9 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from netdev.discovery.spelling import natural_order
 from netdev.model.errors import InputError
@@ -16,8 +18,10 @@ from netdev.model.errors import InputError
 MAX_VALUE_BYTES = 1 << 16  # of one file; the rest is not needed
 MAX_LINK_DEPTH = 40
 MAX_PATH_LENGTH = 4096
-MAX_ARCHIVE_MEMBERS = 1_000_000
+MAX_HEADER_BYTES = 1 << 20
+MAX_ARCHIVE_MEMBERS = 500_000
 MAX_ARCHIVE_BYTES = 1 << 30
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
 class Tree(ABC):
@@ -144,6 +148,30 @@ class Archive(Tree):
         return self._files.get(path, b"")
 
 
+class _Bounded:
+    """A stream that refuses a huge read: tarfile reads a long name or an extended header whole, whatever its size."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+
+    def read(self, size: int) -> Any:
+        if not 0 <= size <= MAX_HEADER_BYTES:
+            raise ValueError(f"a header of {size:,} bytes")
+        return self._stream.read(size)
+
+
+def is_archive(path: Path) -> bool:
+    return _packing(path) is not None
+
+
+def _packing(path: Path) -> str | None:
+    """Return the module whose ``open`` unpacks the file, if it is a tar archive or compressed."""
+    with path.open("rb", buffering=0) as file:
+        head = file.read(262)
+    plain = "io" if head[257:] == b"ustar" and b"\0" in head else None
+    return next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), plain)
+
+
 def _members(path: Path) -> tuple[dict[str, bytes], dict[str, str]]:
     import lzma
     import tarfile
@@ -152,7 +180,8 @@ def _members(path: Path) -> tuple[dict[str, bytes], dict[str, str]]:
     files: dict[str, bytes] = {}
     links: dict[str, str] = {}
     try:
-        with tarfile.open(path) as archive:
+        with import_module(_packing(path) or "io").open(path, "rb") as stream:
+            archive = tarfile.TarFile(fileobj=_Bounded(stream))  # type: ignore[arg-type]
             for count, member in enumerate(archive, 1):
                 if count > MAX_ARCHIVE_MEMBERS or member.offset_data + member.size > MAX_ARCHIVE_BYTES:
                     limits = f"{MAX_ARCHIVE_MEMBERS:,} entries and {MAX_ARCHIVE_BYTES >> 30} GiB unpacked"
@@ -165,9 +194,10 @@ def _members(path: Path) -> tuple[dict[str, bytes], dict[str, str]]:
                 else:
                     file = archive.extractfile(member) if member.isfile() and member.size else None
                     files[name] = file.read(MAX_VALUE_BYTES) if file else b""
-    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        reason = "no tar archive inside" if "\n" in str(error) else error
-        raise InputError(f"{path}: a damaged or truncated archive: {reason}") from None
+    except InputError:
+        raise
+    except (tarfile.TarError, OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path}: not a tar archive, or a damaged or truncated one: {error}") from None
     return files, links
 
 

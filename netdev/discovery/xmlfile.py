@@ -1,5 +1,6 @@
 """XML to elements that know their line, for the readers of NCCL's and hwloc's files."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +14,7 @@ from netdev.model.errors import InputError
 T = TypeVar("T")
 MAX_DEPTH = 128
 MAX_ELEMENTS = 500_000  # hwloc writes 5,000 for a machine of 1,000 CPUs
+_BLANKS_BEFORE_DECLARATION = re.compile(r"\A(\s+)(<\?xml[^>]*>)")
 _TAGS_WITH_TEXT = ("indexes", "u64values")
 
 
@@ -84,7 +86,7 @@ def parse_xml(text: str, origin: Path) -> Element:
     expat.StartElementHandler, expat.EndElementHandler = start, lambda _tag: open_elements.pop()
     expat.DefaultHandlerExpand = None
     try:
-        parser.feed(text)
+        parser.feed(_BLANKS_BEFORE_DECLARATION.sub(r"\2\1", text, count=1))  # as pasted; lines keep their numbers
         parser.close()
     except DefusedXmlException:
         raise InputError(f"{origin}: line {expat.CurrentLineNumber}: XML entities are not allowed") from None

@@ -30,6 +30,7 @@ class _Writer:
         self.ranks = {gpu.index: rank for rank, gpu in enumerate(host.gpus)}
         self.functions = {function.key: function for function in host.pci}
         self.net_numbers = count()
+        self.spare_domains = count(0xFFFE, -1)  # for GPUs whose place is unknown
 
     def lines(self) -> Iterator[str]:
         is_rccl = any(node.gpu.gcn or (node.pci and node.pci.vendor == AMD) for node in self.gpus)
@@ -70,7 +71,7 @@ class _Writer:
             targets = [self.functions[key].address for key in node.pci.switch_links] if node.pci else []
             inside = [line for target in targets for line in _element("pcilink", {"target": target})]
             inside, code = inside + self._inside(node), BRIDGE_CLASS
-        function = node.pci or PciFunction(address=f"ffff:fe:{self.gpus.index(node):02x}.0")  # type: ignore[arg-type]
+        function = node.pci or PciFunction(address=f"{next(self.spare_domains):04x}:00:00.0")
         attributes = {
             "busid": function.address,
             # NCCL takes any class for a switch except those of devices, and VMD's bridge has a disk controller's.

@@ -16,7 +16,8 @@ MAX_SEARCHED_PAIRS = 8_000_000  # 1,000 GPUs and 1,000 NICs are under it
 def check_size(topology: Topology) -> None:
     """Refuse to print tables that no one could read, and that would take minutes. Single paths have no such limit."""
     targets = len(topology.gpus) + len(topology.cpus) + sum(map(is_listed, topology.nets))
-    if targets * (len(topology.nodes) - len(topology.nets)) > MAX_SEARCHED_PAIRS:
+    searched = len(topology.nodes) - len(topology.nets) + len(topology.cpus) ** 2
+    if targets * searched > MAX_SEARCHED_PAIRS:
         counts = f"{len(topology.gpus):,} GPUs, {len(topology.nets):,} ports and {len(topology.nodes):,} nodes in all"
         raise InputError(f"{topology.host.hostname}: {counts} are too many for tables of every pair")
 

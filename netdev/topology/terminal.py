@@ -76,7 +76,7 @@ class TerminalView:
         words = self._words(node)
         style = _STYLES.get(node.kind, "")
         if node.kind is NodeKind.NIC:
-            children = [port for port in node.children if port in self._marks or port in children]
+            children = list(dict.fromkeys([*children, *(port for port in node.children if port in self._marks)]))
             if len(children) == 1 or len(children) > _PORTS_ON_THEIR_OWN_LINES or node.pci is None:
                 words += [", ".join(_GLUE.join(self._words(port)) for port in children)]
                 hidden, children = len(node.children) - len(children), []
