@@ -9,7 +9,9 @@ from netdev.config.values import Config
 from netdev.discovery.hostfile import dump_host
 from netdev.discovery.sources import host_from
 
-host_option = click.option("--host", "name", metavar="NAME", help="Which host, where --from gives several.")
+host_option = click.option(
+    "--host", "name", metavar="NAME", help="Which host, where --from gives several. By default the first."
+)
 skeleton_option = click.option(
     "--skeleton",
     metavar="FILE",

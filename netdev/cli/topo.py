@@ -16,6 +16,7 @@ from netdev.topology import Node, PathRules, Topology
 from netdev.topology.report import check_size, report
 
 FORMATS = ("text", "json", "nccl-xml", "dot", "svg")
+MAX_PLANNED_GPUS = 72
 
 
 @click.command()
@@ -73,6 +74,9 @@ def command(
 
 def _chosen(topology: Topology, config: Config) -> tuple[dict[Node, str], dict[Node, list[Node]]]:
     """Return the ports that the planner chooses, each with its ranks, and the ports of each GPU or CPU."""
+    if len(topology.gpus) > MAX_PLANNED_GPUS:
+        warn(f"no NIC is marked as chosen: planning {len(topology.gpus)} GPUs takes long, so ask netdev plan")
+        return {}, {}
     try:
         choices = plan(topology.host, config=config).ranks
     except PlanError:  # netdev plan says why, and such a host is the one most worth seeing

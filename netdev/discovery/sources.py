@@ -28,11 +28,11 @@ def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
 
 
 def host_from(paths: Sequence[PathLike], config: ConfigLike, name: str | None, skeleton: PathLike | None) -> Host:
-    """Return the one host of a command that shows one: the only, or the named, with a skeleton laid over it."""
+    """Return the one host of a command that shows one: the named or else the first, with a skeleton laid over it."""
     hosts = hosts_from(paths, config)
     names = [host.hostname for host in hosts]
     if name is None and len(hosts) > 1:
-        raise InvalidArgument(f"--from gives {len(hosts)} hosts; name one, as in --host {names[0]}")
+        log.warning("--from gives %d hosts, and this is the first, %s; --host names another", len(hosts), names[0])
     if name is not None and name not in names:
         raise InvalidArgument(f"--host: there is no host {name!r}; {nearest(name, names)}")
     host = hosts[0 if name is None else names.index(name)]

@@ -7,10 +7,11 @@ from typing import Any
 from netdev.model.errors import InputError
 from netdev.topology.engine import Topology
 from netdev.topology.labels import Marks, is_listed
-from netdev.topology.nodes import CpuNode, GpuNode, NetNode, Node
+from netdev.topology.nodes import CpuNode, GpuNode, NetNode, Node, PathType
 from netdev.topology.rules import PHYSICAL, PHYSICAL_WITH_PXN, STOCK, PathRules
 
 MAX_SEARCHED_PAIRS = 8_000_000  # 1,000 GPUs and 1,000 NICs are under it
+_NAMES = {kind: kind.name for kind in PathType}
 
 
 def check_size(topology: Topology) -> None:
@@ -32,23 +33,24 @@ def report(topology: Topology, rules: PathRules, marks: Marks) -> dict[str, Any]
     def table(sources: Sequence[Node], targets: Sequence[Node], under: PathRules) -> dict[str, Any]:
         rows = topology.matrix(sources, targets, under)
         return {
-            "type": [[path.type.name for path in row] for row in rows],
+            "type": [[_NAMES[path.type] for path in row] for row in rows],
             "bw": [[path.bandwidth for path in row] for row in rows],
             "hops": [[path.hops for path in row] for row in rows],
         }
 
     def tables(under: PathRules) -> dict[str, Any]:
         picks = [[net.name for net in topology.local_nets(gpu, under)] for gpu in gpus]
-        return {
+        direct = (
+            {} if under is PHYSICAL else {"gpudirect": [[topology.gpudirect(g, n, under) for n in nets] for g in gpus]}
+        )
+        return direct | {
             "gpu_gpu": table(gpus, gpus, under),
             "gpu_net": table(gpus, nets, under),
-            "gpudirect": [[topology.gpudirect(gpu, net, under) for net in nets] for gpu in gpus],
             "local_net": [names[0] if names else None for names in picks],
             "local_nets": picks,
         }
 
     physical, stock = tables(PHYSICAL), tables(STOCK)
-    del physical["gpudirect"]  # assumed, there
     return {
         "hostname": topology.host.hostname,
         "gpus": [gpu.bus_id or gpu.name for gpu in gpus],

@@ -210,7 +210,8 @@ def test_a_folder_loads_in_natural_order_and_paths_in_the_order_given(tmp_path):
     assert [host.hostname for host in hosts] == ["node2", "node1", "node1-b", "node2", "node10"]
     with pytest.raises(netdev.InputError, match="holds 4 hosts"):
         netdev.load_host(tmp_path)
-    assert "--host node1" in cli("snapshot", "--from", tmp_path, status=2).stderr
+    assert "the first, node1;" in cli("snapshot", "--from", tmp_path).stderr
+    assert "no host 'node3'" in cli("snapshot", "--from", tmp_path, "--host", "node3", status=2).stderr
     assert json.loads(cli("snapshot", "--from", tmp_path, "--host", "node10").stdout)["hostname"] == "node10"
 
 
