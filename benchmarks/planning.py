@@ -9,6 +9,7 @@ gave. Without it only the cost is measured.
 import gc
 import json
 import resource
+import statistics
 import sys
 import time
 from collections import Counter
@@ -85,11 +86,12 @@ def growth():
     }
     for kind, make in kinds.items():
         hosts = [make(number).host for number in range(1, LARGE + 1)]
+        netdev.doctor(hosts[:2])  # the imports are not what is measured
         # Ten small jobs in a row last as long as the large one, and so meet as much of the machine's noise.
         tenths = [hosts[at : at + SMALL] for at in range(0, LARGE - SMALL + 1, SMALL - 1)]
-        for function in (netdev.plan, netdev.doctor):
+        for function in (netdev.plan, netdev.doctor) if kind == "RoCE" else (netdev.plan,):
             rounds = [[cpu_seconds(function, part) for part in (tenths, [hosts])] for _ in range(ROUNDS)]
-            small, large = map(min, zip(*rounds, strict=True))
+            small, large = map(statistics.mean, zip(*rounds, strict=True))
             print(f"{f'{function.__name__}, {kind}':28}{small:8.2f}{large:11.2f}{large / small:10.1f}")
     print(f"peak memory, hosts included: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
 

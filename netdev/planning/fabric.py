@@ -144,7 +144,7 @@ def main_speed(nics: Sequence[Nic]) -> int:
 
 
 def choose_rdma(pools: Sequence[Pool]) -> tuple[Selection | None, str]:
-    """Return the best fabric that joins all hosts; or None, and why there is none."""
+    """Return the best that joins all hosts; or None, and why there is none."""
     obstacles = []
     for fabric in rdma_fabrics(pools):
         if lacking := [pool for pool in pools if not pool.on(fabric)]:
@@ -155,8 +155,8 @@ def choose_rdma(pools: Sequence[Pool]) -> tuple[Selection | None, str]:
             obstacles.append(f"{fabric} does not join {listed(pool.hostname for pool in cut_off)} to the other hosts")
             continue
         total = speed_text(min(bandwidth_mbps(pool.on(fabric)) for pool in pools))
-        where = "this host has" if len(pools) == 1 else "joins all hosts"
-        why = f"the fabric with the most bandwidth that {where} ({total}{'' if len(pools) == 1 else ' a host'})"
+        where = "the host has" if len(pools) == 1 else "joins all hosts"
+        why = f"the widest that {where} ({total}{'' if len(pools) == 1 else ' a host'})"
         if not any(nic.speed_mbps for nic in pools[0].on(fabric)):
             why = f"the best fabric that {where} (of unknown speed)"
         return Selection(fabric, why, wiring, tuple(f"using {fabric}, since {text}" for text in obstacles)), ""

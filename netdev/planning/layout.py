@@ -130,7 +130,9 @@ class Layout:
         elif not self.topology.locality_known:
             reason = "nothing says which NIC is near, so the ranks are spread evenly"
         elif types[first] > types[nearest]:
-            reason = f"on the nearer {self.nics[nearest].label} the worst-off rank or its neighbour would lose"
+            reason = (
+                f"on the nearer {self.nics[nearest].label} the worst-off rank would get less, or another be farther"
+            )
         elif (equals := types.count(types[first])) > 1:
             reason = f"one of the {equals} nearest, by load and then by rail"
         else:

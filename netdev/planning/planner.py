@@ -308,14 +308,15 @@ def _facts(
 
 def _rejections(pool: Pool, in_use: list[Terminal], fabric: Fabric, control: str | None) -> Iterator[Rejection]:
     used = {terminal.nic for terminal in in_use}
-    carriers = {control, *(terminal.end.interface for terminal in in_use)}
+    carriers = {control, *(terminal.nic.interface.name for terminal in in_use if terminal.nic.interface)}
     for nic in pool.survey.nics:
         if nic in used or (nic.fabric is Fabric.TCP and fabric is not Fabric.TCP and nic.name in carriers):
             continue
         if nic in pool.rejected:
             why = pool.rejected[nic]
         elif nic.fabric is not fabric:
-            why = f"is {nic.last_resort or nic.fabric}, and the job uses {fabric}"
+            what = f"is {nic.last_resort}" if nic.last_resort else f"offers {nic.fabric}"
+            why = f"{what}, and the job uses {fabric}"
         else:
             why = "would add no bandwidth from where it sits; it is a fallback"
         yield Rejection(nic=nic.name, port=nic.port, why=why)

@@ -104,6 +104,7 @@ def test_a_shell_reads_back_any_name_and_loses_what_contradicts_the_plan(tmp_pat
     machine = roce(env={"NCCL_IB_GID_INDEX": "0"})
     name = machine.find("eth0")["name"] = machine.data["routes"][0]["interface"] = "a';$(b)`c`\x1b[1m"
     script = cli("env", "gloo", "nccl", "--from", machine.save(tmp_path)).stdout
+    assert "NCCL_IB_HCA='=mlx5_0:1,mlx5_1:1'" in script  # unquoted, zsh would look for a command of that name
     shell = ["sh", "-c", 'eval "$1"; printf %s "$GLOO_SOCKET_IFNAME${NCCL_IB_GID_INDEX-}"', "sh", script]
     assert subprocess.check_output(shell, text=True, env={**os.environ, "NCCL_IB_GID_INDEX": "0"}) == name
 

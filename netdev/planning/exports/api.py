@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +32,9 @@ class Exports:
     def as_shell(self, current: Mapping[str, str]) -> str:
         """Return POSIX shell commands, safe to eval, for a shell that has the variables ``current``."""
         lines = [f"unset {name}" for name in self.stale if name in current]
-        return "\n".join(lines + [f"export {name}={shlex.quote(value)}" for name, value in self.variables.items()])
+        # Always quoted: zsh reads a bare value that starts with = as the name of a command.
+        quoted = {name: "'" + value.replace("'", "'\\''") + "'" for name, value in self.variables.items()}
+        return "\n".join(lines + [f"export {name}={value}" for name, value in quoted.items()])
 
     def applied_to(self, current: Mapping[str, str], *, keep: bool) -> tuple[dict[str, str], list[str]]:
         """Return a new environment, and a line for each value that it changes. ``keep`` changes none."""
