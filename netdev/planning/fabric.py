@@ -83,9 +83,13 @@ class Wiring:
         return [terminal for terminals in self.terminals.values() for terminal in terminals]
 
     def _try_other_addresses(self) -> None:
-        # Link-local addresses all seem to reach each other, and would hide a NIC on the wrong subnet.
+        # Link-local IP addresses all seem to reach each other, and would hide a NIC on the wrong subnet.
         options = {
-            first: [other for other in pool.offers[first.nic] if other is first or not other.end.link_local]
+            first: [
+                other
+                for other in pool.offers[first.nic]
+                if other is first or not (other.is_routed and other.end.link_local)
+            ]
             for pool, firsts in self.terminals.items()
             for first in firsts
         }

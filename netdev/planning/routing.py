@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from netdev.model.host import Host
 from netdev.model.key import Address
-from netdev.planning.addresses import Network, address_and_subnet, address_of, network_of
+from netdev.planning.addresses import Network, address_and_subnet, address_of, network_of, subnet_of
 
 MAIN_TABLE, MAIN_PRIORITY, FALLBACK_TABLE = 254, 32766, 253
 
@@ -64,11 +64,14 @@ class Router:
             unnumbered = MAIN_PRIORITY if rule.table in (MAIN_TABLE, FALLBACK_TABLE) else 1
             yield _Policy(unnumbered if rule.priority is None else rule.priority, rule.table, src, to, rule.interface)
         yield _Policy(MAIN_PRIORITY, MAIN_TABLE)
-        # A VRF's rule names no table: the kernel takes the table from the interface's master.
+        # A table that no rule names serves the interfaces of a VRF. Where the rules are not known at all (a live host
+        # always has some), a table for one interface can only be meant for packets from its addresses.
         enslaved = {item.name for item in host.interfaces if item.master and item.addresses}
         for table in sorted(self._tables.keys() - {MAIN_TABLE, *(rule.table for rule in host.rules)}):
-            for name in sorted(enslaved.intersection(hop.interface for hop in self._tables[table])):
-                yield from (_Policy(1000, table, subnet) for _, subnet in self.addresses[name])
+            names = {hop.interface for hop in self._tables[table] if hop.interface}
+            for name in sorted(names if len(names) == 1 and not host.rules else names & enslaved):
+                for addr, _ in self.addresses.get(name, ()):
+                    yield _Policy(1000, table, subnet_of(addr, addr.max_prefixlen))
 
     def holder(self, address: Address) -> str | None:
         """Return the interface that has this very address."""

@@ -369,3 +369,24 @@ def test_nccl_ignores_the_gid_index_on_infiniband_but_cannot_mix_link_layers():
     mixed = with_storage_nic(1)
     mixed.data["env"] = {"NCCL_IB_HCA": "mlx5"}
     assert found(mixed) == ["error env-conflict"]
+
+
+@pytest.mark.parametrize(
+    "env", [{"NCCL_SOCKET_IFNAME": "lo"}, {"GLOO_SOCKET_IFNAME": "lo"}, {"VLLM_HOST_IP": "127.0.0.1"}]
+)
+def test_loopback_in_a_variable_fails_only_a_job_of_several_hosts(env):
+    assert found(Machine(1, env=env)) == ["warning env-conflict"]
+    assert found(Machine(1, env=env), Machine(2, env=env)) == ["error env-conflict"]
+
+
+def test_tables_speak_for_rules_that_are_not_known_and_for_a_vrf():
+    machines = [*map(routed, (1, 2))]
+    for machine in machines:
+        machine.data["rules"].clear()
+    assert found(*machines) == []
+    machines[0].rule(254, priority=32766)
+    assert set(found(*machines)) == {"error rail-mismatch"}
+    for at in range(2):
+        machines[0].interface(f"vrf{at}", kind="bridge")
+        machines[0].find(f"rdma{at}")["master"] = f"vrf{at}"
+    assert found(*machines) == []

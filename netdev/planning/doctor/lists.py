@@ -19,6 +19,7 @@ class Complaint(NamedTuple):
     severity: Severity
     text: str  # completes "NAME=value ..."
     by_hardware: bool = False  # a port's own fault may be the cause, and not the value
+    isolates: bool = False  # harmless on one host, and fatal to a job of several
 
 
 def fails(text: str) -> Complaint:
@@ -27,6 +28,10 @@ def fails(text: str) -> Complaint:
 
 def harms(text: str) -> Complaint:
     return Complaint(Severity.WARNING, text)
+
+
+def isolates(text: str) -> Complaint:
+    return Complaint(Severity.WARNING, text, isolates=True)
 
 
 def chosen_on(site: Site, fabric: Fabric) -> list[Terminal]:
@@ -76,7 +81,7 @@ def nccl_interfaces(site: Site, value: str) -> Iterator[Complaint]:
     first = min(taken, key=lambda nic: all(end.addr and end.addr.version == 6 for end in nic.endpoints))
     idle = [nic for nic in taken if nic.last_resort and nic.name not in planned]
     if poor := [nic for nic in idle if nic is first or not (site.uses_rdma and nic.last_resort == "link-local")]:
-        yield harms(
+        yield isolates(
             f"admits {listed(f'{nic.name} ({nic.last_resort})' for nic in poor)}, which other hosts cannot reach"
         )
     if planned.isdisjoint(nic.name for nic in taken):
@@ -148,7 +153,7 @@ def plain_interfaces(site: Site, value: str) -> Iterator[Complaint]:
             yield fails(f"names {nic.name}, which {nic.why_unusable}")
     for nic in nics:
         if isinstance(nic, Nic) and nic.last_resort and nic.name not in planned:
-            yield harms(f"names {nic.name} ({nic.last_resort}), which other hosts cannot reach")
+            yield isolates(f"names {nic.name} ({nic.last_resort}), which other hosts cannot reach")
     if planned.isdisjoint(value.split(",")):
         yield harms(f"contradicts the plan, whose control interface is {site.plan.control.interface}")
 

@@ -8,8 +8,8 @@ from netdev.model.errors import InvalidArgument
 from netdev.planning.addresses import address_of, network_of
 from netdev.planning.doctor import lists
 from netdev.planning.doctor.checkup import Checkup, Site
-from netdev.planning.doctor.findings import Finding
-from netdev.planning.doctor.lists import VERBS, Complaint, fails, harms
+from netdev.planning.doctor.findings import Finding, Severity
+from netdev.planning.doctor.lists import VERBS, Complaint, fails, harms, isolates
 from netdev.planning.nics import Fabric
 from netdev.planning.wording import listed
 
@@ -30,7 +30,8 @@ def env_conflict(checkup: Checkup) -> Iterator[Finding]:
         # Where a value suits most hosts, the host whose ports differ has a finding for that.
         if complaint and not (complaint.by_hardware and 2 * suits[name, value] > len(checkup.hosts)):
             fix = f'unset {name}, or set it from the plan: eval "$(netdev env {_JUDGES[name][0]})"'
-            yield site.finding("env-conflict", complaint.severity, "", f"{name}={value!r} {complaint.text}", fix)
+            severity = Severity.ERROR if complaint.isolates and len(checkup.hosts) > 1 else complaint.severity
+            yield site.finding("env-conflict", severity, "", f"{name}={value!r} {complaint.text}", fix)
 
 
 def _own_address(site: Site, value: str, *, listens: bool = False) -> Iterator[Complaint]:
@@ -40,17 +41,18 @@ def _own_address(site: Site, value: str, *, listens: bool = False) -> Iterator[C
         if value in site.survey.interfaces or any(sign in value for sign in "=^,/ :"):
             yield fails("is not one bare IP address")
         elif value == "localhost" and (control := site.plan.control).addr and not control.addr.is_loopback:
-            yield harms(f"cannot be reached from other hosts; the control address is {control.addr}")
+            yield isolates(f"cannot be reached from other hosts; the control address is on {control.interface}")
         return  # a host name, which cannot be judged without looking it up
     holder, control = site.survey.router.holder(addr), site.plan.control
     if not site.survey.addresses_known or (listens and addr.is_unspecified):
         return
     if holder is None and not addr.is_loopback:
-        yield fails(f"is no address of this host, whose control address is {control.addr}")
+        yield fails(f"is no address of this host, whose control address is on {control.interface}")
     elif holder and site.survey.interfaces[holder].flaw:
         yield fails(f"is on {holder}, which {site.survey.interfaces[holder].why_unusable}")
     elif addr != control.addr and holder not in lists.planned_interfaces(site):
-        yield harms(f"is on {holder or 'loopback'}, and the plan's control address is {control.addr}")
+        complain = isolates if addr.is_loopback else harms
+        yield complain(f"is on {holder or 'loopback'}, and the plan's control address is on {control.interface}")
 
 
 def _gid_index(site: Site, value: str, *, on_infiniband: bool = True) -> Iterator[Complaint]:
