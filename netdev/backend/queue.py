@@ -102,6 +102,7 @@ class CompletionQueue:
     def _abandon(self) -> None:
         """In a forked child: the lock may have been held, and the descriptors are the parent's."""
         self._changed = threading.Condition()
+        self._ready = deque()  # and so are these completions
         self._closed = True
 
     def _deliver(self, work: Work) -> None:
@@ -151,7 +152,7 @@ class CompletionQueue:
         if self.waiter_consumes:
             if work.driver and not (work.ended or self._closed):
                 work.driver.drive(work, 0.0, self._spins)
-            if self.source:
+            if self.source and not self._closed:
                 self.source.poll()
             self._consume()
         return work._consumed or work in self._running

@@ -153,6 +153,7 @@ class NetDevManager:
         with self._lock:
             if not self._closed:
                 self._entries[info] = entry
+                _IN_USE.add(self)
                 return self._lease(entry, mode)
         entry.inner._close()
         raise Closed("the manager is closed")
@@ -174,6 +175,8 @@ class NetDevManager:
                 if entry.leases:
                     return
                 del self._entries[lease.info]
+                if not self._entries:
+                    _IN_USE.discard(self)
             entry.inner._close()
 
     def _abandon(self) -> None:
@@ -190,11 +193,13 @@ class NetDevManager:
 
 
 _MANAGERS: WeakSet[NetDevManager] = WeakSet()
+_IN_USE: set[NetDevManager] = set()  # a program may keep only a connection, and a fork must still find its device
 
 
 def _after_fork() -> None:
     for manager in list(_MANAGERS):
         manager._abandon()
+    _IN_USE.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,5 +1,6 @@
 """What TCP's transfers promise beyond the conformance suite."""
 
+import gc
 import os
 import random
 import signal
@@ -97,6 +98,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(dev):
         try:
             os.close(release)
             NetDevManager(["socket"]).open(dev.info).connect(listener.address)
+            gc.collect()
             if not os.fork():
                 os.read(hold, 1)
         finally:
