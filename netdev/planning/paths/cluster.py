@@ -105,7 +105,7 @@ class Cluster:
         return memoryview(table).toreadonly().cast("B", (size, size))
 
     def paths(self, rank: int, other: int) -> Iterator[ClusterPath]:
-        """Yield all equally good paths: of the best transport, the widest, and of those the ones with fewest hops."""
+        """Yield all equally good paths: of the best transport, the widest, then the fewest hops, then not TCP."""
         (here, gpu), (there, other_gpu) = self._place(rank), self._place(other)
         site, far = self._sites[here], self._sites[there]
         if site is not far:
@@ -140,7 +140,7 @@ def _across(site: Site, gpu: int | None, far: Site) -> list[Transport]:
 
 def _paths_across(site: Site, gpu: int | None, far: Site, far_gpu: int | None) -> Iterator[ClusterPath]:
     best: list[tuple[str, Way, Way]] = []
-    score = (Transport.NONE, 0.0, 0)
+    score = (Transport.NONE, 0.0, 0, True)
     for ours, theirs in product(site.outlets(), far.outlets()):
         if not ours.meets(theirs):
             continue
@@ -148,7 +148,7 @@ def _paths_across(site: Site, gpu: int | None, far: Site, far_gpu: int | None) -
         transport = Transport.RDMA_DIRECT if near and not ours.is_tcp else Transport.HOST
         outward = site.inside.to_net(gpu, ours.net, by_tcp=ours.is_tcp)
         for out, back in product(outward, far.inside.to_net(far_gpu, theirs.net, by_tcp=ours.is_tcp)):
-            own = (transport, -min(out.bandwidth, back.bandwidth), len(out.nodes) + len(back.nodes))
+            own = (transport, -min(out.bandwidth, back.bandwidth), len(out.nodes) + len(back.nodes), ours.is_tcp)
             if own < score:
                 score, best = own, []
             if own == score:

@@ -155,6 +155,7 @@ def _levels(table: Entry) -> _Found:
             if _layer(level) == 0 and "net_instance_id" in level:
                 host = level.text("net_instance_id")
             for item in level.entries("rank_addr_list", optional=True):
+                item.text("addr")  # an entry without one is unfinished
                 nics |= dict.fromkeys(_typed_nics(item, "addr"))
                 backups |= dict.fromkeys(_typed_nics(item, "backup_addr"))
         found.append((entry, _rank(entry, entry.number("rank_id"), host, list(nics), list(backups), None)))
@@ -170,14 +171,13 @@ def _layer(level: Entry) -> int:
 def _typed_nics(item: Entry, key: str) -> Iterator[_Nic]:
     kind = item.word("addr_type", ("eid", "ipv4", "ipv6"))
     port_type = PortType.HOST_NET if "d2h" in map(str.lower, item.texts("ports")) else PortType.DEV_NET
+    for written in item.texts(key):
+        dotted = "." in written and ":" not in written
+        if kind and dotted != (kind == "ipv4"):
+            raise item.error(f"{written!r:.60} does not fit the addr_type, {item.text('addr_type')}", key)
+        kind = kind or ("eid" if re.fullmatch("[0-9a-fA-F]{32}", written) else None)
     for address in item.addresses(key):
-        written = item.texts(key)[0]
-        is_eid = kind == "eid" or (kind is None and re.fullmatch("[0-9a-fA-F]{32}", written) is not None)
-        if (kind == "ipv4" and address.version != 4) or (
-            kind in ("eid", "ipv6") and written.count(".") == 3 and ":" not in written
-        ):
-            raise item.error(f"{written!r} does not fit the addr_type, {item.text('addr_type')}", key)
-        yield port_type, Protocol.UB if is_eid else Protocol.RDMA, address
+        yield port_type, Protocol.UB if kind == "eid" else Protocol.RDMA, address
 
 
 def _claim(taken: dict[Hashable, Entry], key: Hashable, entry: Entry, what: str) -> None:

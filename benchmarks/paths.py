@@ -1,0 +1,81 @@
+"""One rank's transports in a large cluster, beside a tenth of it and beside json.load of its host files.
+
+python benchmarks/paths.py [--hosts 2048] [--rounds 5]
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import netdev
+from netdev.discovery.hostfile import host_from_data
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tests.cluster.support import machine
+
+
+def load_json(folder):
+    for path in sorted(folder.iterdir()):
+        with path.open() as file:
+            json.load(file)  # and dropped, which is quicker than keeping them as netdev does
+
+
+def transports(folder):
+    row = netdev.Cluster(folder).transports(0)
+    assert netdev.Transport.RDMA_DIRECT in row
+    assert netdev.Transport.NONE not in row
+    return len(row)
+
+
+def whole_map(folder):
+    return len(netdev.Cluster(folder).transport_map())
+
+
+WORK = {work.__name__: work for work in (load_json, transports, whole_map)}
+
+
+def measure(work, folder):
+    """In a process of its own: CPU seconds, without those of starting it, and its peak memory in MiB."""
+    return json.loads(subprocess.check_output([sys.executable, __file__, "--run", work, str(folder)]))
+
+
+def write_hosts(folder, count, link):
+    folder.mkdir()
+    for number in range(count):
+        host = host_from_data(machine(number, gpus=8, rails=8, link=link))
+        (folder / f"node-{number}.json").write_text(netdev.dump_host(host))
+    return folder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=2048)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.run:
+        start = time.process_time()
+        WORK[args.run[0]](Path(args.run[1]))
+        print(json.dumps([time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10]))
+        return
+    for link in ("ib", "roce"):
+        with tempfile.TemporaryDirectory() as scratch:
+            large = write_hosts(Path(scratch, "large"), args.hosts, link)
+            small = write_hosts(Path(scratch, "small"), round(args.hosts / 10), link)
+            runs = [("transports", large), ("transports", small), ("load_json", large)]
+            rounds = [[measure(*run) for run in runs] for _ in range(args.rounds)]
+            (ours, memory), (tenth, _), (parsing, _) = (min(column) for column in zip(*rounds, strict=True))
+            map_s, map_memory = measure("whole_map", large)
+        print(
+            f"{link:>4}: {8 * args.hosts} ranks in {ours:.2f} s and {memory} MiB; {ours / tenth:.1f} times a tenth of "
+            f"them, {ours / parsing:.1f} times json.load. The whole map: {map_s:.1f} s and {map_memory} MiB"
+        )
+
+
+if __name__ == "__main__":
+    main()
