@@ -13,7 +13,7 @@ from typing import Any
 
 from netdev.cluster.carrier import MAX_RANKS, Carrier
 from netdev.cluster.errors import JobFailed
-from netdev.cluster.mpi import MpiCarrier
+from netdev.cluster.mpi import MpiCarrier, start_mpi
 from netdev.cluster.sockets import address_of, resolve
 from netdev.cluster.store import StoreCarrier
 from netdev.cluster.tcp import TcpCarrier
@@ -129,19 +129,19 @@ def _on_communicator(comm: Any, rank: int | None, world_size: int | None, deadli
 
 def _mpi_world(required: bool) -> Any:
     try:
-        from mpi4py import MPI
+        world = start_mpi()
     except (ImportError, RuntimeError) as error:
         if not required:
             return None
         hint = "install it, or give a root: NETDEV_ROOT=HOST:PORT, an address of rank 0's host"
         raise Unsupported(f"under mpirun the job meets through mpi4py ({error}); {hint}") from error
     told = read_seat(os.environ).world_size
-    if MPI.COMM_WORLD.Get_size() != told:
+    if world.Get_size() != told:
         raise Unsupported(
-            f"the launcher started {told} ranks, and mpi4py sees {MPI.COMM_WORLD.Get_size()}: it uses another MPI "
+            f"the launcher started {told} ranks, and mpi4py sees {world.Get_size()}: it uses another MPI "
             "library than this mpirun's; mend that, or give a root with NETDEV_ROOT=HOST:PORT"
         )
-    return MPI.COMM_WORLD
+    return world
 
 
 def _master(environ: Mapping[str, str]) -> str | None:

@@ -1,5 +1,7 @@
 """A job on an mpi4py communicator. Data goes by MPI's own all-gather, polled for the deadline and never pickled."""
 
+import atexit
+import sys
 import threading
 from array import array
 from collections.abc import Iterator
@@ -15,7 +17,28 @@ from netdev.model.errors import InvalidArgument
 
 _TAG = 32749  # of notices, which are sent only when something is wrong; MPI promises tags up to 32767
 _WAITING, _FAILED = b"W", b"F"
+_IN_MPI = threading.RLock()  # a job's watcher must not be in MPI while it is finalized
 _UNFINISHED: list[object] = []  # MPI cannot cancel a collective, so its buffers must outlive the job
+
+
+def start_mpi() -> Any:
+    """Return MPI's world, starting MPI unless the program has."""
+    ours = "mpi4py.MPI" not in sys.modules
+    if ours:
+        import mpi4py
+
+        mpi4py.rc.finalize = False
+    from mpi4py import MPI
+
+    def finalize() -> None:
+        # It waits for every rank, a stuck one too. An exit without it has the launcher end them all.
+        with _IN_MPI:
+            if not _UNFINISHED and not MPI.Is_finalized():
+                MPI.Finalize()
+
+    if ours:
+        atexit.register(finalize)
+    return MPI.COMM_WORLD
 
 
 class MpiCarrier(Carrier):
@@ -26,7 +49,6 @@ class MpiCarrier(Carrier):
 
         self._mpi = MPI
         self._comm = comm
-        self._lock = threading.RLock()
         self._round = 0
         self._failure: JobFailed | None = None
         self._waiting: set[int] = set()  # the ranks that have said that they are in the call that is overdue
@@ -115,7 +137,7 @@ class MpiCarrier(Carrier):
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        with self._lock:
+        with _IN_MPI:
             if self._mpi.Is_finalized():
                 raise JobFailed("MPI has been finalized")
             try:
