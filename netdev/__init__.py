@@ -57,6 +57,8 @@ if TYPE_CHECKING:
     from netdev.planning.ranktable.table import RankTable
     from netdev.planning.ranktable.writer import dump_rank_table
     from netdev.planning.values import Choice, HostPlan, Plan
+    from netdev.probes.check.report import CheckReport
+    from netdev.probes.check.run import check
     from netdev.topology.engine import Topology
 
 # Imported at first use, so that a program pays only for the layers that it calls.
@@ -83,6 +85,8 @@ _LATE = {
     "planning.ranktable.table": ("RankTable",),
     "planning.ranktable.writer": ("dump_rank_table",),
     "planning.values": ("Choice", "HostPlan", "Plan"),
+    "probes.check.report": ("CheckReport",),
+    "probes.check.run": ("check",),
     "topology.engine": ("Topology",),
 }
 
@@ -90,6 +94,7 @@ __all__ = [
     "Access",
     "AccessDenied",
     "BackendUnavailable",
+    "CheckReport",
     "Choice",
     "Closed",
     "Cluster",
@@ -143,6 +148,7 @@ __all__ = [
     "Topology",
     "Transport",
     "Unsupported",
+    "check",
     "discover",
     "doctor",
     "dump_host",

@@ -20,6 +20,7 @@ COMMANDS = (
     "exec",
     "doctor",
     "paths",
+    "check",
     "verify",
     "bench",
     "watch",

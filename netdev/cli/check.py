@@ -1,0 +1,145 @@
+"""netdev check"""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from statistics import median
+from typing import Any
+
+import click
+
+from netdev.cli.doctor import print_finding
+from netdev.cli.options import config_option, json_option
+from netdev.cli.output import console, print_json, print_table, printable
+from netdev.cli.plan import nics_option, print_wrapped, require_option
+from netdev.cluster.errors import JobFailed
+from netdev.cluster.job import join
+from netdev.cluster.launchers import read_seat
+from netdev.config.values import Config
+from netdev.model.errors import InvalidArgument
+from netdev.planning.api import wishes_of
+from netdev.planning.doctor.findings import Severity
+from netdev.planning.wording import counted
+from netdev.probes.check.report import CheckReport, ProbeResult
+from netdev.probes.check.run import PROBE_TIMEOUT_S, check
+from netdev.probes.check.spawn import spawned
+from netdev.probes.check.verdicts import lost_ranks
+
+_SECONDS = click.FloatRange(0.001, 86_400)
+_WIDEST_MATRIX = 10
+_PRINTING_S = 1.0
+
+
+@click.command()
+@click.option("--rank", type=int, help="This process's rank.  [default: the launcher's]")
+@click.option("--world-size", type=int, help="The number of ranks.  [default: the launcher's]")
+@click.option("--root", metavar="HOST:PORT", help="Where rank 0 listens.  [default: the launcher's channel]")
+@click.option("--spawn", type=click.IntRange(1, 256), metavar="N", help="Start N ranks here, on loopback.")
+@nics_option
+@require_option
+@click.option("--timeout", type=_SECONDS, default=60, show_default=True, metavar="S", help="For all ranks to arrive.")
+@click.option(
+    "--probe-timeout", type=_SECONDS, default=PROBE_TIMEOUT_S, show_default=True, metavar="S", help="For one message."
+)
+@config_option
+@json_option
+def command(
+    rank: int | None,
+    world_size: int | None,
+    root: Any,
+    spawn: int | None,
+    timeout: float,
+    config: Config,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Test a job's fabric with real traffic, and name what is at fault.
+
+    Start it as the job itself: torchrun --no-python netdev check, or under srun or mpirun. All ranks end with the same
+    status. Rank 0 prints the report, as does any rank that is given --rank.
+    """
+    wishes_of(nics=options["nics"], require=options["require"], config=config)  # refuse bad input before waiting
+    by_hand = rank is not None
+    with ExitStack() as stack:
+        if spawn is not None:
+            if by_hand or world_size is not None or root is not None:
+                raise InvalidArgument(
+                    "--spawn starts its own job, and goes with none of --rank, --world-size and --root"
+                )
+            passed_on = options | {"timeout": timeout, "config": config.source}
+            arguments = [f"--{name.replace('_', '-')}={value}" for name, value in passed_on.items() if value]
+            rank, world_size, root = 0, spawn, stack.enter_context(spawned(spawn, ["check", *arguments]))
+        own = (read_seat(os.environ).rank or 0) if rank is None else rank
+        job = None
+        with _progress(shown=not as_json and (by_hand or own == 0)) as progress:
+            progress("waiting for the ranks")
+            try:
+                job = stack.enter_context(join(rank, world_size, root, config=config, timeout=timeout))
+                report = check(job, progress=progress, **options)
+            except JobFailed as failure:
+                report = CheckReport(findings=(lost_ranks(failure, ()),), world_size=world_size, failure=failure)
+        lost = set(report.failure.ranks if report.failure else ())
+        speaker = next(number for number in itertools.count() if number not in lost)
+        if by_hand or spawn or own == speaker:
+            print_json(report.to_dict()) if as_json else _print(report)
+        elif report.failure:
+            click.echo(f"netdev: rank {own}: {printable(str(report.failure))}", err=True)
+            time.sleep(_PRINTING_S)
+        if job and not report.ok:  # a launcher kills all ranks when the first one fails, so let the report out first
+            with suppress(JobFailed):
+                job.barrier()
+    raise SystemExit(0 if report.ok else 1)
+
+
+@contextmanager
+def _progress(shown: bool) -> Iterator[Callable[[str], object]]:
+    if not shown:
+        yield lambda step: None
+    elif sys.stderr.isatty():
+        with console(stderr=True).status("") as status:
+            yield status.update
+    else:
+        start = time.monotonic()
+        yield lambda step: click.echo(f"{time.monotonic() - start:5.1f} s  {step}", err=True)
+
+
+def _print(report: CheckReport) -> None:
+    for rail in (*range(len(report.rails)), None):
+        if cells := report.matrix(rail):
+            _print_rail(report, "Across rails" if rail is None else f"Rail {rail} ({report.rails[rail]})", cells)
+            click.echo()
+    for finding in report.findings:
+        print_finding(finding)
+    for note in report.notes:
+        print_wrapped(f"note: {note}")
+    errors, warnings = (sum(item.severity is level for item in report.findings) for level in list(Severity)[:2])
+    verdict = f"{'OK' if report.ok else 'FAILED'}: {counted(errors, 'error')}, {counted(warnings, 'warning')}"
+    if report.probes and report.world_size:
+        verdict += f"; {counted(len(report.probes), 'probe')} over {report.fabric} in {counted(report.rounds, 'round')}"
+        verdict += f", {counted(report.world_size, 'rank')} on {counted(len(report.hosts), 'host')}"
+    print_wrapped(verdict)
+
+
+def _print_rail(report: CheckReport, title: str, cells: dict[tuple[int, int], ProbeResult]) -> None:
+    def cell(probe: ProbeResult | None) -> str:
+        if probe is None or probe.error:
+            return "FAIL" if probe else "."
+        rate = probe.bandwidth_gb_s
+        return "ok" if rate is None else "<0.01" if rate < 0.01 else f"{rate:.{2 - (rate >= 10)}f}"
+
+    def name(number: int) -> str:
+        return f"{number} {report.hosts[number]}" if len(report.hosts) > 1 else f"rank {number}"
+
+    numbers = sorted({number for pair in cells for number in pair})
+    if len(numbers) <= _WIDEST_MATRIX:
+        rows = ([name(source), *(cell(cells.get((source, target))) for target in numbers)] for source in numbers)
+        print_table(("from \\ to", *map(str, numbers)), rows, title=f"{title}, GB/s")
+        return
+    rates = [probe.bandwidth_gb_s for probe in cells.values() if probe.bandwidth_gb_s is not None]
+    worst = sorted(cells, key=lambda pair: (not cells[pair].error, cells[pair].bandwidth_gb_s or 0))[:5]
+    usual = f", median {median(rates):.2f} GB/s" if rates else ""
+    lines = ((name(source), name(target), cell(cells[source, target])) for source, target in worst)
+    print_table(("from", "to", "GB/s"), lines, title=f"{title}: the worst of {len(cells)} pairs{usual}")
