@@ -1,5 +1,6 @@
 """The search against every simple path, on random machines."""
 
+import random
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -70,8 +71,17 @@ def all_paths(trail, target):
             yield from all_paths([*trail, link], target)
 
 
-@given(machines())
-@settings(max_examples=150)
+@st.composite
+def meshes(draw):
+    """Sparse NVLink of unequal widths, where the relay that is found first is often not the widest."""
+    rng = random.Random(draw(st.integers(0, 1 << 30)))
+    counts = {(a, b): rng.choice([0, 0, 1, 2, 3, 4]) for a in range(6) for b in range(a)}
+    links = [[to_gpu(a + b - at, many) for (a, b), many in counts.items() if many and at in (a, b)] for at in range(6)]
+    return system(cpu(0, *(gpu(at, *own) for at, own in enumerate(links))))
+
+
+@given(machines() | meshes())
+@settings(max_examples=200)
 def test_the_search_finds_the_best_of_all_paths(text):
     topology = topology_of(text)
     ends = topology.gpus + topology.nets
