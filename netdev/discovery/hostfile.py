@@ -11,7 +11,7 @@ from msgspec import inspect
 
 from netdev.discovery.checks import checked
 from netdev.model.errors import InputError
-from netdev.model.host import Host
+from netdev.model.host import Host, Route, Rule
 
 FORMAT = "netdev-host/1"
 
@@ -24,6 +24,11 @@ _ALWAYS_WRITTEN = {
     "routes": {"via", "interface", "metric"},
     "rdma_ports": {"link_layer", "speed_mbps", "mtu", "pci", "gids"},
     "gids": {"type", "interface"},
+}
+# The words of `ip rule` and `ip route`. Ignored as unknown, they would leave a rule that matches every packet.
+_OTHER_NAMES: dict[type, dict[str, str]] = {
+    Rule: {"from": "src", "lookup": "table", "oif": "interface"},
+    Route: {"dst": "to", "gateway": "via", "dev": "interface", "prefsrc": "src"},
 }
 _Tidy = Callable[[Any], Any]
 
@@ -114,7 +119,8 @@ def _tidier(kind: inspect.Type) -> _Tidy:
     if isinstance(kind, inspect.UnionType):
         return _tidier(kind.types[0])
     if isinstance(kind, inspect.StructType):
-        return _record_tidier({field.encode_name: _tidier(field.type) for field in kind.fields})
+        fields = {field.encode_name: _tidier(field.type) for field in kind.fields}
+        return _record_tidier(fields, _OTHER_NAMES.get(kind.cls, {}))
     if isinstance(kind, inspect.VarTupleType):
         item = _tidier(kind.item_type)
         return lambda value: list(map(item, value)) if isinstance(value, list | tuple) else value
@@ -129,13 +135,14 @@ def _tidier(kind: inspect.Type) -> _Tidy:
     return _as_text if isinstance(kind, inspect.StrType) else _as_scalar
 
 
-def _record_tidier(fields: dict[str, _Tidy]) -> _Tidy:
+def _record_tidier(fields: dict[str, _Tidy], other_names: dict[str, str]) -> _Tidy:
     def tidy(record: Any) -> Any:
         if not isinstance(record, dict):
             return record
         known = {}
         for typed, value in record.items():
             key = typed if typed in fields else typed.strip().lower().replace("-", "_")
+            key = other_names.get(key, key)
             if value is None or key not in fields or (key is not typed and key in record):
                 continue
             if (value := fields[key](value)) is not None:

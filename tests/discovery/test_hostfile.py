@@ -103,6 +103,8 @@ def test_defaults():
         ("routes.1.to", "10.2.3.4/16"),
         ("rules.0.src", "10.1.0.5"),
         ("rules.0.to", "all"),
+        ("rules.0", {"from": "10.1.0.5", "lookup": 101}),
+        ("routes.0", {"dst": "default", "gateway": "10.1.0.1", "dev": "eth0"}),
         ("rdma_ports.0.state", "active"),
         ("rdma_ports.0.link_layer", "infiniband"),
         ("rdma_ports.0.lid", "0x1A"),
