@@ -18,13 +18,19 @@ from netdev.probes.bench import OPERATIONS, Bench
 
 
 @click.command("bench")
-@click.option("--op", type=click.Choice(OPERATIONS, case_sensitive=False), default="send", show_default=True)
+@click.option(
+    "--op", type=click.Choice([*OPERATIONS, "allreduce"], case_sensitive=False), default="send", show_default=True
+)
 @click.option("--sizes", default="64,4K,64K,1M,16M", show_default=True, callback=parse_sizes, help="In bytes.")
 @click.option("--protocol", type=click.Choice(Protocol, case_sensitive=False), default="TCP", show_default=True)
 @click.option("--addr", help="The device's IP address or GID.  [default: loopback]")
 @click.option("--peer-addr", help="The other end's device, on this host too.  [default: the same]")
 @click.option("--jfc-mode", type=click.Choice(JfcMode, case_sensitive=False), help="Who consumes completions.")
 @click.option("--seconds", type=click.FloatRange(0.001, 3600), default=0.5, show_default=True, help="For each figure.")
+@click.option(
+    "--ranks", type=click.IntRange(1, 256), help="For allreduce, on loopback.  [default: the launcher's, or 2]"
+)
+@click.option("--algorithm", metavar="NAME", help="For allreduce, as in netdev verify.  [default: auto]")
 @config_option
 @json_option
 def command(
@@ -35,13 +41,25 @@ def command(
     peer_addr: str | None,
     jfc_mode: JfcMode | None,
     seconds: float,
+    ranks: int | None,
+    algorithm: str | None,
     config: Config,
     as_json: bool,
 ) -> None:
-    """Measure latency and bandwidth between two processes.
+    """Measure latency and bandwidth between two processes, or an all-reduce.
 
     The data is checked. A send's latency is the round trip; a write's or a read's is the time until it has ended.
     """
+    if op == "allreduce":
+        if addr or peer_addr or protocol is not Protocol.TCP:
+            raise InvalidArgument("an all-reduce takes its devices from the job's plan, and no --addr or --protocol")
+        from netdev.cli.bench_allreduce import bench_allreduce  # late: it loads numpy
+
+        config = load_config(config, jfc_mode=jfc_mode)
+        bench_allreduce(ranks, algorithm or "auto", sizes, seconds, config, as_json, _progress(sizes))
+        return
+    if ranks or algorithm:
+        raise InvalidArgument("--ranks and --algorithm are for --op allreduce")
     if addr is None and protocol in (Protocol.RDMA, Protocol.UB):
         raise InvalidArgument(f"--protocol {protocol.name} needs --addr; `netdev show` lists the addresses")
     port_type = PortType.P2P if protocol is Protocol.HCCS_PCIE else PortType.HOST_NET

@@ -120,7 +120,7 @@ def _print(report: CheckReport) -> None:
     if report.probes and report.world_size:
         verdict += f"; {counted(len(report.probes), 'probe')} over {report.fabric} in {counted(report.rounds, 'round')}"
         verdict += f", {counted(report.world_size, 'rank')} on {counted(len(report.hosts), 'host')}"
-    print_wrapped(verdict)
+    print_wrapped(verdict + "; all-reduce verified" * report.allreduce_verified)
 
 
 def _print_rail(report: CheckReport, title: str, cells: dict[tuple[int, int], ProbeResult]) -> None:

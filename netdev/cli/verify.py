@@ -14,6 +14,7 @@ from netdev.collectives.checker.proof import MAX_PROVED_RANKS
 from netdev.collectives.samples import sample
 from netdev.config.values import Config
 from netdev.model.errors import InputError
+from netdev.planning.wording import counted
 
 
 @click.command("verify")
@@ -62,6 +63,6 @@ def _print(verdict: Verdict) -> None:
         warn(warning)
     for fault in verdict.faults:
         click.echo(f"{fault.kind}: {indent(printable(fault.message), '  ').lstrip()}")
-    count = f"{len(verdict.faults)} fault{'s' * (len(verdict.faults) > 1)}{', and more not shown' * verdict.more}"
+    count = f"{counted(len(verdict.faults), 'fault')}{', and more not shown' * verdict.more}"
     outcome = "proved" if verdict.ok else f"refuted ({count})"
     click.echo(printable(f"{outcome}: {verdict.subject}, {verdict.steps:,} steps"))

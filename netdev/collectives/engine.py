@@ -83,7 +83,8 @@ class Engine:
                     self._connections[run.peer] = self.mesh.connect(run.peer, _TAG, self.timeout_s)
             with np.errstate(all="ignore"):  # an overflow is a result like any other, and must not stop one rank
                 run.execute(self.mesh.lease)
-            self._workspace.give_back(scratch)
+            if plan.scratch:
+                self._workspace.give_back(scratch)
         except BaseException as error:
             if run is None:
                 raise

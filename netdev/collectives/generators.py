@@ -13,7 +13,7 @@ from netdev.collectives.schedule import Action, Buffer, Program, Schedule, Slice
 from netdev.collectives.timetable import lay_out
 from netdev.model.errors import InvalidArgument
 
-PIECE_BYTES = 1 << 19  # of a pipelined flow
+PIECE_BYTES = 1 << 21  # of a pipelined flow: smaller ones stay in the cache, and cost more than that in Python
 _SMALL_BYTES = 1 << 16  # up to here the number of messages in a row matters more than their size
 _FEW_RANKS = 8
 _TREE_OPS = (OpType.BROADCAST, OpType.REDUCE)

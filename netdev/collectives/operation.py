@@ -11,6 +11,7 @@ from typing import Any, Self
 from netdev.collectives.fields import Reader, each, flag, from_plain, normalize, text, to_plain, whole
 from netdev.collectives.kinds import BATCHES, DataType, DeviceType, Mode, OpType, ReduceOp
 from netdev.model.errors import InvalidArgument
+from netdev.planning.wording import counted
 
 MAX_RANKS = 65_536
 Row = tuple[int, ...]
@@ -81,7 +82,7 @@ class Operation:
             _check_exchange(self)
 
     def __str__(self) -> str:
-        return f"{'in-place ' if self.in_place else ''}{self.type} of {self.ranks} rank{'s' * (self.ranks != 1)}"
+        return f"{'in-place ' if self.in_place else ''}{self.type} of {counted(self.ranks, 'rank')}"
 
     def to_json(self) -> str:
         return json.dumps(self._plain())

@@ -122,19 +122,26 @@ class Lane:
 
     def submit(self, call: Callable[[], None], tensors: Tensors, in_background: bool) -> Work:
         with self._changed:
-            if (in_background or self._busy or self._waiting) and not self._closed:
-                self._waiting.append((call, ended := Future[None]()))
-                if self._thread is None:
-                    self._thread = threading.Thread(target=self._serve, name="netdev-torch", daemon=True)
-                    self._thread.start()
-                self._changed.notify()
-                return Work(tensors, ended)
-            self._busy = True
-        try:
-            call()
-        finally:
-            self._release()
-        return Work(tensors)
+            ended = self._enqueue(call) if (in_background or self._busy or self._waiting) and not self._closed else None
+            self._busy = self._busy or ended is None
+        if ended is None:
+            try:
+                call()
+            finally:
+                self._release()
+        elif self._thread is threading.current_thread():
+            # A future's callback, such as a DDP hook's, may wait for the call, and only this thread could run it.
+            while not ended.done():
+                self._serve_one()
+        return Work(tensors, ended)
+
+    def _enqueue(self, call: Callable[[], None]) -> "Future[None]":
+        self._waiting.append((call, ended := Future[None]()))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="netdev-torch", daemon=True)
+            self._thread.start()
+        self._changed.notify()
+        return ended
 
     def close(self, timeout_s: float) -> None:
         """Let what was submitted end."""

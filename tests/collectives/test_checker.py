@@ -71,7 +71,7 @@ def test_a_deadlock_prints_its_cycle():
         "  rank 1 queue 0 step 0 (receive output[0:1] from rank 0)",
         "    waits for rank 0 queue 0 step 2 (send input[0:1] to rank 1), which comes after",
         "  rank 0 queue 0 step 0 (receive output[1:2] from rank 1)",
-        "In all, ranks 0-1 cannot finish",
+        "In all, ranks 0, 1 cannot finish",
     ]
 
 
@@ -113,7 +113,7 @@ def test_order_through_another_rank_is_no_race(window, monkeypatch):
         ),
         (
             [reduce(s(0, 4), o(0, 4)), copy(o(0), o(2))],
-            "output[2:3] holds input[0:1] of ranks 0-1, and lacks input[2:3]",
+            "output[2:3] holds input[0:1] of ranks 0, 1, and lacks input[2:3]",
         ),
         ([reduce(s(0, 4), o(0, 4)), reduce(s(4), o(2))], "output[2:3] was reduced with data that nothing wrote"),
     ],

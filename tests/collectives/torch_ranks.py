@@ -98,6 +98,11 @@ def asynchronous():
     assert all(work.wait() and work.is_completed() for work in works)
     assert [tensor[-1].item() for tensor in (*tensors, last)] == [n * size for n in (*range(20), 1)]
 
+    def again(done):  # as PowerSGD's hook does
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    assert dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(again).wait()[0] == size * size
+
 
 def messages():
     rank, size = dist.get_rank(), dist.get_world_size()

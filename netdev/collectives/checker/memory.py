@@ -4,9 +4,9 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from netdev.collectives.checker.races import Rivals
-from netdev.collectives.checker.verdict import name_ranks
 from netdev.collectives.fields import MAX_COUNT
 from netdev.model.errors import InvalidArgument
+from netdev.planning.wording import ranks_text
 
 MAX_RANGES = 6_000_000
 UNWRITTEN = "holds data that nothing wrote"
@@ -49,7 +49,7 @@ def combine(left: list[Piece], right: list[Piece]) -> list[Piece]:
 
 
 def _source(ranks: int, origin: int, length: int) -> str:
-    return f"input[{origin}:{origin + length}] of {name_ranks(members(ranks))}"
+    return f"input[{origin}:{origin + length}] of {ranks_text(members(ranks))}"
 
 
 class Ledger:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from netdev.collectives.checker.shape import Queue
-from netdev.collectives.checker.verdict import FaultKind, Findings, name_ranks
+from netdev.collectives.checker.verdict import FaultKind, Findings
 from netdev.collectives.schedule import Action, Step
+from netdev.planning.wording import counted, ranks_text
 
 Line = tuple[bool, int, int, int]  # whether it carries signals, from, to, channel
 GIVES = frozenset({Action.SEND, Action.POST})
@@ -106,7 +107,7 @@ def _check_counts(queues: Sequence[Queue], findings: Findings) -> None:
         if len(gives) != len(takes):
             queue, index = max(gives, takes, key=len)[min(len(gives), len(takes))]
             give, take = ("post", "wait") if signals else ("send", "receive")
-            counts = f"{len(gives)} {give}{'s' * (len(gives) != 1)} and {len(takes)} {take}{'s' * (len(takes) != 1)}"
+            counts = f"{counted(len(gives), give)} and {counted(len(takes), take)}"
             where = "" if source == target else f": from rank {source} to rank {target}, channel {channel} has {counts}"
             missing = take if len(gives) > len(takes) else give
             findings.add(FaultKind.UNMATCHED, queue.rank, f"{queue.name(index)} has no {missing} to meet{where}")
@@ -121,7 +122,7 @@ def _explain_deadlock(queues: Sequence[Queue], reached: list[int], findings: Fin
             if queue.steps[index].do in GIVES:
                 owed.setdefault(line_of(queue.steps[index], queue.rank), (number, index))
     awaits = {n: owed.get(line_of(queues[n].steps[reached[n]], queues[n].rank)) for n in stuck}
-    blocked = f"In all, {name_ranks({queues[number].rank for number in stuck})} cannot finish"
+    blocked = f"In all, {ranks_text({queues[number].rank for number in stuck})} cannot finish"
 
     def hop(number: int) -> str:
         other, index = awaits[number] or (0, 0)
@@ -146,6 +147,6 @@ def _explain_deadlock(queues: Sequence[Queue], reached: list[int], findings: Fin
             hops = "".join(map(hop, cycle[:_SHOWN_HOPS]))
             if len(cycle) > _SHOWN_HOPS:
                 hops += f"\n  {len(cycle) - _SHOWN_HOPS} more waits, the last of which is held up by"
-            message = f"a cycle of {len(cycle)} wait{'s' * (len(cycle) > 1)}:{hops}"
+            message = f"a cycle of {counted(len(cycle), 'wait')}:{hops}"
             message += f"\n  {queues[number].name(reached[number])}\n{blocked}"
             findings.add(FaultKind.DEADLOCK, queues[number].rank, message)

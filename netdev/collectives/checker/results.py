@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from netdev.collectives.checker.memory import UNWRITTEN, Ledger, Memory, Piece, combine, members
 from netdev.collectives.checker.order import Order
-from netdev.collectives.checker.verdict import FaultKind, Findings, name_ranks
+from netdev.collectives.checker.verdict import FaultKind, Findings
 from netdev.collectives.kinds import OpType
 from netdev.collectives.meaning import ALL, Buffers, Flow, flows
 from netdev.collectives.operation import Operation
 from netdev.collectives.schedule import INPUT_MEMORY, Action, Buffer, Slice, Step, placement
+from netdev.planning.wording import ranks_text
 
 
 class Replay:
@@ -82,7 +83,7 @@ class Replay:
                     return
         inputs = [(rank, Slice(Buffer.INPUT, 0, own.input)) for rank, own in enumerate(self._sizes) if not own.shared]
         if spoiled := [rank for rank, whole in inputs if self._writer(rank, whole) is not None]:
-            findings.warn(f"it overwrites the input of {name_ranks(spoiled)}, which a caller may expect to keep")
+            findings.warn(f"it overwrites the input of {ranks_text(spoiled)}, which a caller may expect to keep")
 
     def _wrong(self, rank: int) -> Iterator[str]:
         due = [flow for flow in flows(self._op, rank) if flow.target in (rank, ALL)]
@@ -101,11 +102,11 @@ class Replay:
         wanted = (1 << self._op.ranks) - 1 if flow.source == ALL else 1 << flow.source
         if (piece.ranks, piece.origin, piece.doubled, piece.flaw) == (wanted, origin, 0, None):
             return None
-        due = f"{Slice(Buffer.INPUT, origin, piece.length)} of {name_ranks(members(wanted))}"
+        due = f"{Slice(Buffer.INPUT, origin, piece.length)} of {ranks_text(members(wanted))}"
         if piece.flaw:
             return f"{piece.flaw}{', and lacks' if piece.flaw is UNWRITTEN else '; it should hold'} {due}"
         if piece.origin != origin or not piece.ranks & wanted:
-            held = f"{Slice(Buffer.INPUT, piece.origin, piece.length)} of {name_ranks(members(piece.ranks))}"
+            held = f"{Slice(Buffer.INPUT, piece.origin, piece.length)} of {ranks_text(members(piece.ranks))}"
             return f"holds {held}, and lacks {due}"
         wrongs = {"lacks": wanted & ~piece.ranks, "doubles": piece.doubled, "wrongly includes": piece.ranks & ~wanted}
-        return " and ".join(f"{how} the data of {name_ranks(members(who))}" for how, who in wrongs.items() if who)
+        return " and ".join(f"{how} the data of {ranks_text(members(who))}" for how, who in wrongs.items() if who)

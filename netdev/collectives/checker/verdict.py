@@ -1,15 +1,12 @@
 """What the checker finds."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import auto
-from itertools import groupby
 
 from netdev.collectives.kinds import Word
 
 SHOWN_OF_A_KIND = 20
-_SHOWN_RUNS = 6
 
 
 class FaultKind(Word):
@@ -75,12 +72,3 @@ class Findings:
     def verdict(self, subject: str, steps: int) -> Verdict:
         faults = sorted(self._faults, key=lambda fault: list(FaultKind).index(fault.kind))
         return Verdict(subject, steps, tuple(faults), tuple(self._warnings), any(map(self.full, FaultKind)))
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Return "rank 3", or "ranks 0-2, 5"."""
-    ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_SHOWN_RUNS])
-    rest = sum(map(len, runs[_SHOWN_RUNS:]))
-    return f"rank{'s' * (len(ordered) > 1)} {shown}" + (f" and {rest} more" if rest else "")

@@ -37,6 +37,7 @@ class CheckReport:
     rails: tuple[str, ...] = ()
     probes: tuple[ProbeResult, ...] = ()
     notes: tuple[str, ...] = ()
+    allreduce_verified: bool = False  # it is not tried after an error
     failure: JobFailed | None = None  # that ended the job before the check was done; it is among the findings too
 
     @property
@@ -70,6 +71,7 @@ class CheckReport:
             "lost_ranks": list(self.failure.ranks if self.failure else ()),
             "fabric": self.fabric,
             "rails": list(self.rails),
+            "allreduce_verified": self.allreduce_verified,
             "rounds": self.rounds,
             "probes": [asdict(probe) for probe in self.probes],
         }

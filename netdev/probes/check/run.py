@@ -14,8 +14,9 @@ from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import Job
 from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
-from netdev.planning.doctor.findings import Finding, merged
+from netdev.planning.doctor.findings import Finding, Severity, merged
 from netdev.planning.planner import Wishes
+from netdev.planning.wording import ranks_text
 from netdev.probes.check.agenda import Agenda, draw_up
 from netdev.probes.check.prober import Outcome, Prober
 from netdev.probes.check.report import CheckReport, ProbeEnd, ProbeResult
@@ -37,7 +38,7 @@ def check(
     probe_timeout: float | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> CheckReport:
-    """Run doctor's rules on the job's hosts, then probe its fabric. Every rank calls it, and gets the same report.
+    """Run doctor's rules on the job's hosts, probe its fabric, and all-reduce. All ranks call it, and get one report.
 
     ``nics`` and ``require`` are the planner's, and rank 0's count. ``probe_timeout`` bounds each wait of a probe.
     ``progress`` is told each step as it begins. A rank that dies is a finding, not an exception.
@@ -48,6 +49,7 @@ def check(
     run = _Run(job, wishes, timeout_s, progress or (lambda _: None))
     try:
         run.all_steps()
+        run.allreduce(nics, require)
     except JobFailed as failure:
         return run.report(failure)
     return run.report(None)
@@ -60,6 +62,7 @@ class _Run:
         self.findings: list[Finding] = []
         self.reached: dict[Probe, Outcome] = {}
         self.timed: dict[Probe, Outcome] = {}
+        self.allreduce_verified = False
 
     def all_steps(self) -> None:
         job = self.job
@@ -76,6 +79,24 @@ class _Run:
             speeds = self._recheck_the_slow(prober)
         outcomes = self.reached | self.timed
         self.findings += [*judge.wrong_data(outcomes), *judge.unreachable(outcomes), *judge.slow_links(speeds)]
+
+    def allreduce(self, nics: str | None, require: str | None) -> None:
+        """End as the job itself would begin, unless it is known already that this would fail."""
+        if any(finding.severity is Severity.ERROR for finding in self.findings):
+            return
+        self.progress("an all-reduce")
+        from netdev.probes.allreduce import ranks_with_wrong_sums  # late: it loads numpy
+
+        nics, require = self._gather((nics, require), tuple[str | None, str | None])[0]
+        wrong = ranks_with_wrong_sums(self.job, nics, require, self.job._timeout_s)
+        self.allreduce_verified = not wrong
+        if wrong:
+            hosts = tuple(dict.fromkeys(self.job.ranks[rank].hostname for rank in wrong))
+            message = f"an all-reduce gave wrong sums on {ranks_text(wrong)}, though every probe's data arrived intact"
+            fix = "run the check again, then on each half of the hosts; test the memory of those that still fail"
+            self.findings += [
+                Finding(code="wrong-data", severity=Severity.ERROR, hosts=hosts, message=message, fix=fix)
+            ]
 
     def _swap_doors(self, prober: Prober) -> dict[int, str]:
         """Return why any port of any rank could not be opened."""
@@ -143,6 +164,7 @@ class _Run:
             rails=tuple(self.agenda.rails),
             probes=tuple(map(self._result, self.reached)),
             notes=tuple(self.agenda.notes),
+            allreduce_verified=self.allreduce_verified,
             failure=failure,
         )
 

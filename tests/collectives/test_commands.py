@@ -1,0 +1,31 @@
+import pytest
+
+import netdev
+from netdev.collectives import arrays
+from tests.cluster.support import run_job
+from tests.support import cli, cli_json
+
+
+def test_bench_reports_as_nccl_tests_does():
+    report = cli_json("bench", "--op=allreduce", "--ranks=3", "--algorithm=Ring", "--sizes=10,256K", "--seconds=0.01")
+    assert (report["ranks"], report["algorithm"], report["backend"]) == (3, "ring", "socket")
+    assert [(row["size_bytes"], row["in_place"]) for row in report["rows"]] == [
+        (s, p) for s in (12, 1 << 18) for p in (0, 1)
+    ]
+    for row in report["rows"]:
+        assert row["algbw_gb_s"] == pytest.approx(row["size_bytes"] / row["time_us"] / 1000)
+        assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"] * 4 / 3)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--ranks=2"], ["--op=allreduce", "--addr=::1"], ["--op=allreduce", "--algorithm=x"]]
+)
+def test_bench_refuses_options_that_do_not_apply(arguments):
+    cli("bench", *arguments, status=2)
+
+
+def test_check_ends_with_an_allreduce_that_can_fail(monkeypatch):
+    assert [(report.ok, report.allreduce_verified) for report in run_job(3, netdev.check)] == [(True, True)] * 3
+    monkeypatch.setitem(arrays.UFUNCS, "sum", arrays.UFUNCS["max"])
+    for report in run_job(2, netdev.check):
+        assert (report.ok, report.allreduce_verified, report.findings[0].code) == (False, False, "wrong-data")
