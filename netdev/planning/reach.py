@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from netdev.model.host import RdmaPort
 from netdev.model.key import Address
-from netdev.planning.addresses import Network, subnet_of
+from netdev.planning.addresses import network_order
 from netdev.planning.nics import Endpoint, Fabric, Nic, Survey
 
 T = TypeVar("T", bound=Hashable)
@@ -157,27 +157,33 @@ def _likely_pairs(terminals: Sequence[Terminal]) -> Iterator[tuple[list[Terminal
             yield senders, by_route.get((other, version_1, within, towards), [])
 
 
-def _by_route(terminals: list[Terminal]) -> dict[tuple[Segment, bool, Network, Network], list[Terminal]]:
+_Prefix = tuple[int, int, int]  # a network as network_order gives it: far cheaper to make and to hash
+
+
+def _by_route(terminals: list[Terminal]) -> dict[tuple[Segment, bool, _Prefix, _Prefix], list[Terminal]]:
     """File each terminal under every network that it has a route to, with every routed network that it lies in."""
     towards = {terminal: _destinations(terminal) for terminal in terminals}
     known = {network for networks in towards.values() for network in networks}
-    sizes = sorted({(network.version, network.prefixlen) for network in known})
+    sizes = sorted({(version, bits) for version, _, bits in known})
     filed = defaultdict(list)
     for terminal, networks in towards.items():
         addr, segment = terminal.end.addr, Segment.of(terminal)
         assert addr is not None
-        for within in (subnet_of(addr, bits) for version, bits in sizes if version == addr.version):
+        for version, bits in (size for size in sizes if size[0] == addr.version):
+            spare = addr.max_prefixlen - bits
+            within = version, int(addr) >> spare << spare, bits
             for network in networks if within in known else ():
                 filed[segment, terminal.end.roce_v1, network, within].append(terminal)
     return filed
 
 
-def _destinations(terminal: Terminal) -> list[Network]:
+def _destinations(terminal: Terminal) -> tuple[_Prefix, ...]:
     end = terminal.end
     assert end.interface is not None
     assert end.addr is not None
     networks = terminal.survey.router.networks_through(end.interface, end.addr)
-    return [network for network in dict.fromkeys(networks) if network.network_address.is_link_local == end.link_local]
+    fitting = (network for network in networks if network.network_address.is_link_local == end.link_local)
+    return tuple(dict.fromkeys(map(network_order, fitting)))
 
 
 def network_text(terminal: Terminal) -> str:
