@@ -32,6 +32,7 @@ from netdev.registry.events import Subscription
 from netdev.registry.inner import Counters, InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
+from netdev.registry.rails.values import Rail
 from netdev.registry.region import Region, RegionSlice
 
 if TYPE_CHECKING:
@@ -133,6 +134,7 @@ __all__ = [
     "PortType",
     "Protocol",
     "QueueFull",
+    "Rail",
     "RankInfo",
     "RankTable",
     "RanksMissing",

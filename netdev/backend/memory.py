@@ -73,6 +73,8 @@ def address_of(view: memoryview) -> int:
 
 def locate(data: Any) -> Memory:
     """Find the memory of a buffer or a tensor, or raise InvalidArgument."""
+    if isinstance(data, Memory):
+        return data
     try:
         view = memoryview(data)
     except (TypeError, ValueError, BufferError) as error:

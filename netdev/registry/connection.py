@@ -14,6 +14,7 @@ from netdev.model.enums import JfcMode
 from netdev.model.errors import DeviceError, InvalidArgument, NetDevError, Unsupported
 from netdev.registry.guard import guarded, reraise
 from netdev.registry.inner import InnerNetDev
+from netdev.registry.rails.values import Rail
 from netdev.registry.region import Region, RegionSlice
 from netdev.registry.resource import Owner, Resource
 
@@ -64,6 +65,11 @@ class Connection(Resource):
         self._recv_flow = Flow(queue, f"receive on {inner.name} from {channel.peer}", inner._tallies["recv"])
         self._write_flow = Flow(queue, f"write from {ends}", inner._tallies["write"])
         self._read_flow = Flow(queue, f"read on {inner.name} from {channel.peer}", inner._tallies["read"])
+
+    @property
+    def rails(self) -> tuple[Rail, ...]:
+        """How each rail stands, on a lease from ``open_rails``. Empty on any other."""
+        return getattr(self._channel, "rails", ())
 
     def send(self, data: Any) -> Request:
         """Send one message. It may not finish until the peer has posted its receive."""

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -18,10 +18,11 @@ from netdev.model.errors import BackendUnavailable, Closed, DeadlineExceeded, De
 from netdev.model.events import Event
 from netdev.model.key import NetDevInfo
 from netdev.registry.events import EventHub, Subscription
-from netdev.registry.guard import release_all
+from netdev.registry.guard import guarded, release_all
 from netdev.registry.inner import InnerNetDev
 from netdev.registry.lease import Lease
 from netdev.registry.opening import open_device
+from netdev.registry.rails.values import Timing
 
 
 class _NotOpen(NoSuchDevice, KeyError):
@@ -109,6 +110,35 @@ class NetDevManager:
         finally:
             turn.release()
 
+    def open_rails(
+        self,
+        keys: Iterable[NetDevInfo],
+        jfc_mode: JfcMode | str | None = None,
+        *,
+        rail_timeout: float = 1.0,
+        outage_timeout: float | None = None,
+    ) -> Lease:
+        """Take a lease on several devices as one. Its connections stripe over them, and outlive all but the last.
+
+        The peer does the same, and rails pair up in order. A rail that is silent for ``rail_timeout`` seconds is given
+        up until it returns. With none for ``outage_timeout``, by default half the request timeout, a connection breaks.
+        """
+        from netdev.registry.rails.device import RailsDevice, checked_keys  # late: most programs have one rail
+
+        keys, mode = checked_keys(keys), self.config.jfc_mode if jfc_mode is None else JfcMode.parse(jfc_mode)
+        timing = Timing.of(rail_timeout, outage_timeout, self.config.timeouts)
+        device = guarded("opening rails", RailsDevice, keys, timing, self._open_rail, self.subscribe)
+        backends = "+".join(dict.fromkeys(lease.inner.backend for lease in device.leases))
+        entry = _Entry(InnerNetDev(keys[0], backends, device, self.config))
+        lease = Lease(entry.inner, mode, lambda lease: self._bundles.pop(lease).inner._close())
+        entry.leases.add(lease)
+        with self._lock:
+            self._bundles[lease] = entry
+            if not self._closed:
+                return lease
+        lease.close()
+        raise Closed("the manager is closed")
+
     def subscribe(self, callback: Callable[[Event], object]) -> Subscription:
         """Call ``callback(event)`` for each later change to a NIC, opened or not, in order, on one thread of ours."""
         if self._closed:
@@ -119,12 +149,15 @@ class NetDevManager:
         """Close every subscription and lease, and so every device, carrying on past a failure."""
         with self._lock:
             self._closed = True
-            leases = [lease for entry in self._entries.values() for lease in entry.leases]
+            leases = [lease for entry in self._entries.values() for lease in entry.leases if lease not in self._rails]
+            leases += self._bundles
         release_all("the manager", [self._events.close, *(lease.close for lease in leases)])
 
     def _start_empty(self) -> None:
         self._lock = threading.RLock()  # guards the two tables; never held while a device opens or closes
         self._entries: dict[NetDevInfo, _Entry] = {}
+        self._bundles: dict[Lease, _Entry] = {}  # what open_rails returned
+        self._rails: WeakSet[Lease] = WeakSet()  # the leases under those, which are theirs to close
         self._turns: WeakValueDictionary[NetDevInfo, threading.RLock] = WeakValueDictionary()
         self._events = EventHub(self._plugins, self._keys_on)
 
@@ -132,6 +165,10 @@ class NetDevManager:
         with self._lock:
             opened = [entry.inner for entry in self._entries.values()]
         return tuple(sorted(inner.info for inner in opened if (inner.backend, inner.name) == (backend, device)))
+
+    def _open_rail(self, info: NetDevInfo) -> Lease:
+        self._rails.add(lease := self.open(info))
+        return lease
 
     def _turn_of(self, info: NetDevInfo) -> "threading.RLock":
         """The lock under which one key opens and closes. Take it before ``_lock``."""
@@ -180,12 +217,12 @@ class NetDevManager:
             entry.inner._close()
 
     def _abandon(self) -> None:
-        entries, events = inherited = self._entries, self._events
+        entries, events = inherited = [*self._bundles.values(), *self._entries.values()], self._events
         # Never freed here: a destructor would release what the parent still uses, as verbs objects are shared.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
         self._start_empty()
         events.abandon()
-        for entry in entries.values():
+        for entry in entries:
             for lease in entry.leases:
                 lease._owner.abandon()
             with suppress(Exception):  # one backend's failure must not leave the other devices live

@@ -31,6 +31,9 @@ class Target:
         timeouts: Any = dict.fromkeys(("connect", "accept", "request"), self.timeout)
         return NetDevManager([self.backend], options={self.backend: self.options}, timeouts=timeouts)
 
+    def _open(self, manager: NetDevManager, end: int, mode: JfcMode) -> Lease:
+        return manager.open(self.keys[end], mode)
+
     def _capabilities(self) -> Capabilities:
         with self._manager() as manager:
             return manager.backend(self.backend).capabilities
@@ -79,7 +82,7 @@ class Check:
         """
         processes = self.target._capabilities().cross_process
         with self.target._manager() as manager:  # what a library opens once, on first use, is no leak
-            manager.open(self.target.keys[0])
+            self.target._open(manager, 0, self.mode)
         before = _held()
         run_pair(self._run_end, processes=processes, timeout_s=3 * self.target.timeout)
         if left := _held() - before:
@@ -89,7 +92,7 @@ class Check:
 
     def _run_end(self, line: Line) -> None:
         with self.target._manager() as manager:
-            self._body(End(line, manager.open(self.target.keys[not line.leads], self.mode), self.target.timeout))
+            self._body(End(line, self.target._open(manager, not line.leads, self.mode), self.target.timeout))
 
 
 def checks(target: Target) -> list[Check]:

@@ -1,0 +1,352 @@
+"""Two rails between two network namespaces: random cuts, the time to fail over, and bandwidth against one rail.
+
+    python benchmarks/rails.py [cuts] [failover] [bandwidth] [overhead] [--json]
+
+It runs itself in new user and network namespaces, so it needs no root and nothing reaches a real network:
+
+    near: rail0 10.0.0.1 ── near0 ─ bridge0 ─ far0 ── rail0 10.0.0.2 :far
+          rail1 10.0.1.1 ── near1 ─ bridge1 ─ far1 ── rail1 10.0.1.2
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+import zlib
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from netdev import Access, NetDevInfo, NetDevManager
+from netdev.probes.pair import run_pair
+
+UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+ENDS, RAILS, MIB = ("near", "far"), (0, 1), 1 << 20
+# How to cut rail {r} at one {end}, whose host number is {host}, and how to restore it. Nobody is told of the first two.
+CUTS = {
+    "black hole": ("ip link set {end}{r} nomaster", "ip link set {end}{r} master bridge{r}"),
+    "one way": ("tc qdisc replace dev {end}{r} root pfifo limit 0", "tc qdisc del dev {end}{r} root"),
+    "cable": ("ip link set {end}{r} down", "ip link set {end}{r} up"),
+    "link down": ("ip -n {end} link set rail{r} down", "ip -n {end} link set rail{r} up"),
+    "address": (
+        "ip -n {end} address del 10.0.{r}.{host}/24 dev rail{r}",
+        "ip -n {end} address add 10.0.{r}.{host}/24 dev rail{r}",
+    ),
+}
+SLOTS, SLOT_BYTES, MAX_MESSAGE, DEPTH = 16, MIB // 2, MIB, 4
+
+
+def run(*commands):
+    """Run commands in the namespace of the bridges, wherever this thread is."""
+    subprocess.run(["nsenter", "--net=/run/netns/middle", "sh", "-ec", "\n".join(commands)], check=True, timeout=60)
+
+
+def lay_out():
+    subprocess.run("mount -t tmpfs none /run && ip netns add middle", shell=True, check=True)
+    run(*(f"ip netns add {end}" for end in ENDS))
+    for r in RAILS:
+        run(f"ip link add name bridge{r} up type bridge")
+        for host, end in enumerate(ENDS, 1):
+            run(
+                f"ip link add name {end}{r} type veth peer name rail{r} netns {end}",
+                f"ip link set {end}{r} master bridge{r} up",
+                f"ip -n {end} address add 10.0.{r}.{host}/24 dev rail{r}",
+                f"ip -n {end} link set rail{r} up",
+            )
+
+
+def switch(kind, end, rail, *, restore):
+    run(CUTS[kind][restore].format(end=end, r=rail, host=ENDS.index(end) + 1))
+
+
+def between_ends(lead, follow):
+    """Run ``lead(manager, keys, line)`` in near and ``follow`` in far, and return what the first returns."""
+
+    def body(line):
+        with Path("/run/netns", ENDS[not line.leads]).open() as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "setns")
+        keys = [NetDevInfo(0, "HOST_NET", "TCP", 0, f"10.0.{r}.{1 if line.leads else 2}") for r in RAILS]
+        with NetDevManager(["socket"]) as manager:
+            return (lead if line.leads else follow)(manager, keys, line)
+
+    return run_pair(body, processes=True, timeout_s=3600)
+
+
+def connect(dev, line):
+    if line.leads:
+        return dev.connect(line.swap())
+    with dev.listen() as listener:
+        line.swap(listener.address)
+        return listener.accept()
+
+
+def require(condition, what):
+    if not condition:
+        raise AssertionError(what)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        require(time.monotonic() < deadline, f"still waiting after {seconds} s")
+        time.sleep(0.002)
+
+
+class Traffic:
+    """Numbered, checksummed messages that the far end checks and echoes, mixed with writes and reads.
+
+    A slot of the far region is read back before it is written again, so a write that landed late would show.
+    """
+
+    def __init__(self, connection, descriptor, seed, max_message):
+        self.counts, self.ended_at = Counter(), []
+        self._connection, self._descriptor, self._max_message = connection, descriptor, max_message
+        self._random = random.Random(seed)
+        self._noise = self._random.randbytes(2 * MIB)
+        self._slots = [bytes(SLOT_BYTES)] * SLOTS
+
+    def round(self):
+        connection, messages = self._connection, [self._message() for _ in range(DEPTH)]
+        echoes = [(connection.recv(buffer := bytearray(len(message))), buffer) for message in messages]
+        posted = [connection.send(message) for message in messages[:-1]]
+        slot = self._random.randrange(SLOTS)
+        self.check_slot(slot)
+        data, offset = self._bytes(SLOT_BYTES), slot * SLOT_BYTES
+        posted.append(connection.write(self._bytes(self._random.choice((100, SLOT_BYTES))), self._descriptor, offset))
+        if self._random.random() < 0.5:
+            posted.append(connection.write(data, self._descriptor, offset))
+        else:
+            blocks = [(start, offset + start, 4096) for start in range(0, SLOT_BYTES, 4096)]
+            posted.append(connection.write_batch(data, self._descriptor, self._random.sample(blocks, len(blocks))))
+        self._slots[slot] = data
+        for request in [*posted, connection.send(messages[-1])]:
+            request.wait()
+        for message, (receive, buffer) in zip(messages, echoes, strict=True):
+            require(receive.wait() == len(message) and buffer == message, "an echo differs from its message")
+        self.counts.update(writes=2, reads=1, bytes=2 * sum(map(len, messages)) + 2 * SLOT_BYTES)
+        self.ended_at.append(time.monotonic())
+
+    def check_slot(self, slot):
+        self._connection.read(found := bytearray(SLOT_BYTES), self._descriptor, slot * SLOT_BYTES).wait()
+        require(found == self._slots[slot], f"slot {slot} does not hold what was written last")
+
+    def _bytes(self, size):
+        start = self._random.randrange(MIB)
+        return self._noise[start : start + size]
+
+    def _message(self):
+        size = self._random.randrange(self._random.choice((100, 10_000, self._max_message - 12)))
+        body = self.counts["messages"].to_bytes(8) + self._bytes(size)
+        self.counts["messages"] += 1
+        return zlib.crc32(body).to_bytes(4) + body
+
+
+def under_traffic(meddle, seed, rail_timeout, max_message=MAX_MESSAGE):
+    """Keep checked traffic going while another thread runs ``meddle(connection, traffic)``."""
+
+    def lead(manager, keys, line):
+        connection = connect(manager.open_rails(keys, rail_timeout=rail_timeout), line)
+        traffic = Traffic(connection, line.swap(), seed, max_message)
+        with ThreadPoolExecutor(1) as pool:
+            meddling = pool.submit(meddle, connection, traffic)
+            try:
+                while not meddling.done():
+                    traffic.round()
+            except BaseException:
+                connection.close()  # which stops the meddling
+                raise
+        for slot in range(SLOTS):
+            traffic.check_slot(slot)
+        connection.send(b"").wait()
+        require(line.swap() == traffic.counts["messages"], "the far end got another number of messages")
+        return {**meddling.result(), **traffic.counts}
+
+    def follow(manager, keys, line):
+        dev = manager.open_rails(keys, rail_timeout=rail_timeout)
+        connection = connect(dev, line)
+        line.swap(dev.register(bytearray(SLOTS * SLOT_BYTES), Access.REMOTE_READ | Access.REMOTE_WRITE).descriptor)
+        posted = deque((connection.recv(buffer := bytearray(MAX_MESSAGE)), buffer) for _ in range(DEPTH))
+        count = 0
+        while size := posted[0][0].wait():
+            buffer = posted.popleft()[1]
+            message = bytes(buffer[:size])
+            require(int.from_bytes(message[:4]) == zlib.crc32(message[4:]), f"message {count} is damaged")
+            require(int.from_bytes(message[4:12]) == count, f"message {count} is lost, or another came in its place")
+            connection.send(message)
+            posted.append((connection.recv(buffer), buffer))
+            count += 1
+        line.swap(count)
+
+    return between_ends(lead, follow)
+
+
+def all_up(connection):
+    require(not connection.closed, "the traffic has failed")
+    return all(rail.up for rail in connection.rails)
+
+
+def cuts(options):
+    """Every kind in turn, at a random end, rail, moment and length. One in five hits while another is still cut."""
+
+    def meddle(connection, _traffic):
+        dice, timeout, made = random.Random(options.seed), options.cut_timeout, 0
+        while made < options.cuts:
+            rails = dice.sample(RAILS, 2 if dice.random() < 0.25 else 1)[: options.cuts - made]
+            active = [(list(CUTS)[(made + at) % len(CUTS)], dice.choice(ENDS), rail) for at, rail in enumerate(rails)]
+            made += len(active)
+            for restore in (False, True):
+                for cut in dice.sample(active, len(active)):
+                    switch(*cut, restore=restore)
+                    time.sleep(dice.uniform(0, 0.3 if restore else 3) * timeout)
+            if dice.random() < 0.8:  # else the next cut may find a rail still joining
+                until(lambda: all_up(connection))
+        until(lambda: all_up(connection))
+        return {"cuts": made, "rails given up": sum(rail.failures for rail in connection.rails)}
+
+    return under_traffic(meddle, options.seed, options.cut_timeout)
+
+
+def failover(options):
+    """The longest gap between two rounds of traffic after a cut, and the time from the restore until the rail is up."""
+
+    def meddle(connection, traffic):
+        def ms(values):
+            return {"median": round(1000 * statistics.median(values)), "max": round(1000 * max(values))}
+
+        def longest_gap(first):
+            return max(b - a for a, b in pairwise(ended[first:]))
+
+        ended, dice, results = traffic.ended_at, random.Random(options.seed), {}
+        time.sleep(1)
+        results["round with no cut ms"] = ms([b - a for a, b in pairwise(ended[:])])
+        for kind in CUTS:
+            stalls, returns = [], []
+            for number in range(options.repeats):
+                cut = kind, ENDS[number // 2 % 2], number % 2
+                time.sleep(dice.uniform(0.1, 0.3))
+                first = len(ended) - 1
+                switch(*cut, restore=False)
+                until(lambda: not all_up(connection))
+                until(lambda seen=len(ended): len(ended) > seen + 1)  # noqa: B008
+                stalls.append(longest_gap(first))
+                time.sleep(dice.uniform(0, 1))
+                switch(*cut, restore=True)
+                restored = time.monotonic()
+                until(lambda: all_up(connection))
+                returns.append(time.monotonic() - restored)
+            results[kind] = {"stall ms": ms(stalls), "rejoin ms": ms(returns)}
+        return results
+
+    return under_traffic(meddle, options.seed, rail_timeout=1.0, max_message=MIB // 4)
+
+
+def race(works, repeats, seconds):
+    """Return each work's median seconds for a request, on one rail and on two, taking turns."""
+
+    def end(manager, keys, line):
+        devs = {"one": manager.open(keys[0]), "two": manager.open_rails(keys)}
+        memory = memoryview(bytearray(max(size for _, size in works)))
+        connections = {name: connect(dev, line) for name, dev in devs.items()}
+        rights = Access.REMOTE_READ | Access.REMOTE_WRITE
+        targets = line.swap({name: dev.register(memory, rights).descriptor for name, dev in devs.items()})
+        results = {}
+        for op, size in works:
+            times = {name: [] for name in devs}
+            for name in [*devs] * repeats:
+                batch = partial(_batch, connections[name], targets[name], op, memory[:size], line)
+                count = max(round(seconds / batch(4)), 4)
+                times[name].append(batch(min(count, line.swap(count))))
+            results[op, size] = {name: statistics.median(each) for name, each in times.items()}
+        return results
+
+    return between_ends(end, end)
+
+
+def _batch(connection, descriptor, op, buffer, line, count):
+    line.swap()
+    started = time.perf_counter()
+    if op == "round trip":
+        for _ in range(count):
+            receive = connection.recv(buffer)
+            if not line.leads:
+                receive.wait()
+            connection.send(bytes(len(buffer))).wait()
+            receive.wait()
+    elif op == "send":
+        for request in [(connection.send if line.leads else connection.recv)(buffer) for _ in range(count)]:
+            request.wait()
+    elif line.leads:
+        for request in [getattr(connection, op)(buffer, descriptor) for _ in range(count)]:
+            request.wait()
+    line.swap()
+    return (time.perf_counter() - started) / count
+
+
+@contextmanager
+def limited(mbits):
+    shaped = [(f"tc -n {end} qdisc", f"dev rail{r} root", mbits[r]) for end in ENDS for r in RAILS]
+    run(*(f"{tc} add {where} tbf rate {rate}mbit burst 128k latency 50ms" for tc, where, rate in shaped))
+    yield
+    run(*(f"{tc} del {where}" for tc, where, _ in shaped))
+
+
+def bandwidth(options):
+    """Rails limited by a token bucket. One rail is a plain connection on rail 0."""
+    with limited(options.mbit):
+        times = race([(op, 4 * MIB) for op in options.ops], options.repeats, options.seconds)
+    return {
+        op: {name + " Mbit/s": round(8 * size / each[name] / 1e6) for name in each}
+        | {"ratio": round(each["one"] / each["two"], 2)}
+        for (op, size), each in times.items()
+    }
+
+
+def overhead(options):
+    """Rails with no limit, where the CPU sets the pace."""
+    works = [("round trip", 64), ("send", 64), ("send", 64 << 10), ("send", 16 * MIB), ("write", 16 * MIB)]
+    return {
+        f"{op} {size} B": {name + " us": round(1e6 * each[name], 1) for name in each}
+        | {"ratio": round(each["two"] / each["one"], 2)}
+        for (op, size), each in race(works, options.repeats, options.seconds).items()
+    }
+
+
+def main():
+    parts = {part.__name__: part for part in (cuts, failover, bandwidth, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument("--cuts", type=int, default=200)
+    parser.add_argument("--cut-timeout", type=float, default=0.25, help="the rail timeout during the random cuts")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=8, help="of each figure")
+    parser.add_argument("--seconds", type=float, default=0.7, help="for each repeat of a speed")
+    parser.add_argument("--mbit", type=int, nargs=2, default=(500, 500), help="the limits of the two rails")
+    parser.add_argument("--ops", nargs="+", choices=("send", "write", "read"), default=("send", "write", "read"))
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part {unknown.pop()!r}; there are {', '.join(parts)}")
+    if os.getpid() != 1 or "RAILS_BENCHMARK_INSIDE" not in os.environ:
+        inside = {**os.environ, "RAILS_BENCHMARK_INSIDE": "1", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+        os.execvpe(UNSHARE[0], [*UNSHARE, sys.executable, *sys.argv], inside)
+    lay_out()
+    results = {}
+    for name in options.parts or parts:
+        results[name] = parts[name](options)
+        if not options.json:
+            print(name, *(f"  {key}: {value}" for key, value in results[name].items()), sep="\n", flush=True)
+    if options.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

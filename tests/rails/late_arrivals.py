@@ -1,0 +1,41 @@
+"""A write that the kernel still holds when its rail is given up. test_namespaces.py runs this in a namespace."""
+
+import subprocess
+import time
+
+from benchmarks.rails import between_ends, connect, lay_out, switch, until
+from netdev import Access
+
+SIZE = 1000  # so that the kernel takes it whole
+
+
+def unsent_bytes():
+    sockets = subprocess.run(["ss", "-Htn", "dst", "10.0.0.2"], capture_output=True, text=True, check=True).stdout
+    return max((int(line.split()[2]) for line in sockets.splitlines()), default=0)
+
+
+def lead(manager, keys, line):
+    connection, descriptor = connect(manager.open_rails(keys, rail_timeout=0.5), line), line.swap()
+    until(lambda: all(rail.up for rail in connection.rails))
+    switch("black hole", "far", 0, restore=False)
+    connection.write(b"o" * SIZE, descriptor).wait()
+    connection.write(b"n" * SIZE, descriptor).wait()
+    assert unsent_bytes() > SIZE, "the old write is not waiting in the kernel, so this proves nothing"
+    switch("black hole", "far", 0, restore=True)
+    until(lambda: unsent_bytes() < SIZE)
+    time.sleep(0.1)
+    line.swap()
+    assert line.swap() == b"n" * SIZE, "the old write landed on top of the new"
+
+
+def follow(manager, keys, line):
+    dev = manager.open_rails(keys, rail_timeout=0.5)
+    connect(dev, line)
+    line.swap(dev.register(memory := bytearray(SIZE), Access.REMOTE_WRITE).descriptor)
+    line.swap()
+    line.swap(bytes(memory))
+
+
+if __name__ == "__main__":
+    lay_out()
+    between_ends(lead, follow)
