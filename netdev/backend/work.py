@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from netdev.model.errors import NetDevError
+from netdev.model.errors import InvalidArgument, NetDevError
 
 if TYPE_CHECKING:
     from netdev.backend.queue import CompletionQueue
@@ -143,6 +143,8 @@ class Work(Request):
         return self._consumed or self._flow.queue._check(self)
 
     def add_done_callback(self, callback: Callable[[Request], object]) -> None:
+        if not callable(callback):
+            raise InvalidArgument(f"a callback is a function of the request, not {callback!r:.60}")
         self._callbacks.append(callback)
         if self.ended:
             self._flow.queue._deliver_late(self)

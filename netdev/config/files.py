@@ -1,10 +1,17 @@
 """Reading a user's text file, for every reader of one."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
-from netdev.model.errors import InputError
+from netdev.model.errors import InputError, InvalidArgument
+
+
+def as_path(given: object, what: str) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InvalidArgument(f"{what}, not {given!r:.60}")
+    return Path(given)
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

@@ -1,21 +1,25 @@
 """One configuration from three sources: arguments beat the environment, which beats the file."""
 
 import json
+import logging
 import os
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from netdev.config.files import read_text
+from netdev.config.files import as_path, read_text
 from netdev.config.schema import Place, build, check, keys_of
 from netdev.config.values import Config, Timeouts
 from netdev.model.errors import InputError
 
 T = TypeVar("T")
 ConfigLike = Config | str | os.PathLike[str] | None
+_SET_BY_VARIABLES = ("backends", "nics", "jfc_mode")
 MAX_FILE_BYTES = 16 << 20
 
 
@@ -28,8 +32,11 @@ def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
         config = source
     else:
         path = source or os.environ.get("NETDEV_CONFIG", "").strip()
-        config = _read_file(Path(path)) if path else Config()
-        config = _with_environment(config, "NETDEV_", ("backends", "nics", "jfc_mode"))
+        config = _read_file(as_path(path, "a configuration is a Config or a path")) if path else Config()
+        for name in os.environ:
+            if name.startswith("NETDEV_"):
+                _warn_if_mistyped(name)
+        config = _with_environment(config, "NETDEV_", _SET_BY_VARIABLES)
         config = replace(config, timeouts=_with_environment(config.timeouts, "NETDEV_TIMEOUT_", keys_of(Timeouts)))
     keys = keys_of(Config)
     given = {key: check(keys[key], value, Place("", key)) for key, value in arguments.items() if value is not None}
@@ -44,6 +51,15 @@ def backend_options(kind: type[T], name: str, config: Config, by_argument: Mappi
     arguments = _options_of(name, by_argument)
     given = build(kind, arguments, Place("") / "options" / name)
     return _changed(options, {key: getattr(given, key) for key in keys_of(kind) if key in arguments})
+
+
+@cache  # so that it warns once
+def _warn_if_mistyped(name: str) -> None:
+    """Other names are not ours to refuse: a backend may have them."""
+    known = ["config", *_SET_BY_VARIABLES, *(f"timeout_{key}" for key in keys_of(Timeouts))]
+    typed = name.removeprefix("NETDEV_").lower()
+    if typed not in known and (meant := get_close_matches(typed, known, n=1, cutoff=0.8)):
+        logging.getLogger("netdev").warning("%s is ignored; did you mean NETDEV_%s?", name, meant[0].upper())
 
 
 def _options_of(name: str, tables: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:

@@ -20,8 +20,9 @@ class Timeouts:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            if not 0 < (seconds := getattr(self, item.name)) < math.inf:
-                raise InvalidArgument(f"the {item.name} timeout must be above 0 and finite, not {seconds}")
+            seconds = getattr(self, item.name)
+            if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+                raise InvalidArgument(f"the {item.name} timeout must be above 0 and finite, not {seconds!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

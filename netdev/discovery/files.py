@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from netdev.config.files import read_text
+from netdev.config.files import as_path, read_text
 from netdev.discovery.hostfile import parse_host
 from netdev.discovery.spelling import natural_order
 from netdev.discovery.sysfs import read_capture
@@ -20,7 +20,8 @@ _SUFFIX = re.compile(r"\.(json|xml|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGN
 def load_hosts(*paths: PathLike) -> list[Host]:
     """Return the hosts of host files, sysfs trees, NCCL, RCCL or hwloc XML, and folders of them, in order."""
     hosts = []
-    for path in map(Path, paths):
+    for given in paths:
+        path = as_path(given, "each argument is one path (for a list, write *paths)")
         try:
             hosts += _folder(path) if path.is_dir() else _file(path)
         except OSError as error:

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import inspect
 
 from netdev.discovery.checks import checked
-from netdev.model.errors import InputError
-from netdev.model.host import Host, Route, Rule
+from netdev.model.errors import InputError, InvalidArgument
+from netdev.model.host import GidType, Host, InterfaceKind, LinkLayer, PortState, Route, Rule
 
 FORMAT = "netdev-host/1"
 
@@ -30,6 +30,8 @@ _OTHER_NAMES: dict[type, dict[str, str]] = {
     Rule: {"from": "src", "lookup": "table", "oif": "interface"},
     Route: {"dst": "to", "gateway": "via", "dev": "interface", "prefsrc": "src"},
 }
+_WORDS = {"kind": InterfaceKind, "state": PortState, "link_layer": LinkLayer, "type": GidType}
+_TABLES = {"default": 253, "main": 254, "local": 255}
 _Tidy = Callable[[Any], Any]
 
 
@@ -42,6 +44,8 @@ _DECODER = msgspec.json.Decoder(_File)
 
 def dump_host(host: Host) -> str:
     """Return the text of the host's file, with one device a line."""
+    if not isinstance(host, Host):
+        raise InvalidArgument(f"dump_host takes a Host, not {host!r:.60}")
     lines = []
     for key, value in ({"format": FORMAT} | _written("", msgspec.to_builtins(host))).items():
         text = json.dumps(value)
@@ -85,7 +89,14 @@ def host_from_data(data: object, origin: object = "host file") -> Host:
         file = msgspec.convert(tidy, _File, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         message, _, place = str(error).partition(" - at `$.")
-        place = place and place.rstrip("`") + ": "
+        place = place.rstrip("`")
+        if (
+            message.startswith("Invalid enum")
+            and (words := _WORDS.get(place.rpartition(".")[2]))
+            and "links" not in place
+        ):
+            message += f"; use one of {', '.join(words)}"
+        place = place and f"{place}: "
         raise InputError(f"{origin}: {place}{_plainly(message)}") from None
     return _host(file, origin)
 
@@ -120,6 +131,8 @@ def _tidier(kind: inspect.Type) -> _Tidy:
         return _tidier(kind.types[0])
     if isinstance(kind, inspect.StructType):
         fields = {field.encode_name: _tidier(field.type) for field in kind.fields}
+        if "table" in fields:
+            fields["table"] = _as_table
         return _record_tidier(fields, _OTHER_NAMES.get(kind.cls, {}))
     if isinstance(kind, inspect.VarTupleType):
         item = _tidier(kind.item_type)
@@ -154,6 +167,11 @@ def _record_tidier(fields: dict[str, _Tidy], other_names: dict[str, str]) -> _Ti
 
 def _as_word(value: Any) -> Any:
     return value.strip() or None if isinstance(value, str) else value
+
+
+def _as_table(value: Any) -> Any:
+    value = _as_scalar(value)
+    return _TABLES.get(value, value) if isinstance(value, str) else value
 
 
 def _as_text(value: Any) -> Any:

@@ -25,7 +25,7 @@ from netdev.registry.opening import open_device
 from netdev.registry.rails.values import Timing
 
 
-class _NotOpen(NoSuchDevice, KeyError):
+class NotOpen(NoSuchDevice, KeyError):
     __str__ = NoSuchDevice.__str__  # KeyError's would quote the message
 
 
@@ -81,7 +81,7 @@ class NetDevManager:
     def __getitem__(self, info: NetDevInfo) -> InnerNetDev:
         """Return the opened device. This opens nothing, and takes no lease."""
         if (entry := self._entries.get(info)) is None:
-            raise _NotOpen(f"{info} is not open")
+            raise NotOpen(f"{info} is not open")
         return entry.inner
 
     def ref_count(self, info: NetDevInfo) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from netdev.backend.contract import Device
 from netdev.backend.loader import PLUGIN_FAULTS, Plugin, describe
 from netdev.config.values import Config
 from netdev.model.errors import BackendUnavailable, DeviceError, NetDevError, NoSuchDevice, Unsupported
@@ -36,7 +37,9 @@ def _open_with(plugin: Plugin, info: NetDevInfo, config: Config) -> InnerNetDev:
     if why := plugin.why_unavailable():
         raise BackendUnavailable(why)
     try:
-        return InnerNetDev(info, plugin.name, plugin.backend.open(info), config)
+        if not isinstance(device := plugin.backend.open(info), Device):
+            raise DeviceError(f"its open returned {device!r:.60}, not a netdev.backend.Device")
+        return InnerNetDev(info, plugin.name, device, config)
     except NetDevError:
         raise
     except PLUGIN_FAULTS as error:

@@ -41,6 +41,8 @@ class Topology:
     """
 
     def __init__(self, host: Host, config: ConfigLike = None) -> None:
+        if not isinstance(host, Host):
+            raise InvalidArgument(f"a Topology is made of a Host, as netdev.load_host returns, not of {host!r:.60}")
         self.host = host
         self._graph = graph = Graph(host, figures_of(None if config is None else load_config(config)))
         self.nodes = tuple(graph.nodes)  # these five are in the tree's order, depth first

@@ -135,3 +135,9 @@ def test_the_command_takes_a_configuration_before_or_after_its_name(tmp_path):
 def test_each_example_loads_and_plans(path):
     assert NetDevManager.from_config(path).config.backends
     cli("plan", "--config", path)
+
+
+def test_a_mistyped_variable_gets_a_warning(monkeypatch):
+    monkeypatch.setenv("NETDEV_BACKEND", "mock")
+    monkeypatch.setenv("NETDEV_SECRET", "not a setting, and no mistake")
+    assert cli("backends").stderr == "netdev: warning: NETDEV_BACKEND is ignored; did you mean NETDEV_BACKENDS?\n"

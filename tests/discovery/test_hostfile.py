@@ -105,6 +105,7 @@ def test_defaults():
         ("rules.0.to", "all"),
         ("rules.0", {"from": "10.1.0.5", "lookup": 101}),
         ("routes.0", {"dst": "default", "gateway": "10.1.0.1", "dev": "eth0"}),
+        ("routes.0.table", "Main"),
         ("rdma_ports.0.state", "active"),
         ("rdma_ports.0.link_layer", "infiniband"),
         ("rdma_ports.0.lid", "0x1A"),

@@ -124,6 +124,7 @@ def test_bad_arguments_post_nothing(dev):
         lambda: dev.connect("127.0.0.1:80"),
         lambda: dev.listen().accept(-1),
         lambda: dev.listen().accept(float("nan")),
+        lambda: near.recv(bytearray(1)).add_done_callback(None),
         dev.poll,
     ]
     for call in calls:
