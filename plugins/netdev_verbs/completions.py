@@ -25,6 +25,9 @@ class Consumer(Protocol):
     def advance(self) -> None:
         """Act on what was noted, now that the queues are empty."""
 
+    def close(self) -> None:
+        """Destroy the queue pair, and leave."""
+
 
 @dataclass(eq=False)
 class _Queue:
@@ -111,13 +114,13 @@ class Completions(CompletionSource):
 
     def close(self) -> None:
         with self._port.lock, ExitStack() as stack:
+            for consumer in list(self._consumers.values()):  # a connect that is still waiting for its answer
+                consumer.close()
             self._events.close()
             for queue in self._queues.values():
                 stack.callback(queue.events.close)  # and so the queue
                 queue.cq = queue.events = None
             self._queues = {}
-            self._consumers.clear()
-            self.backlogged.clear()
 
     def _grow(self, needed: int) -> _Queue:
         port = self._port

@@ -7,7 +7,7 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -88,6 +88,11 @@ def memlock_advice(limit: int, asked: int) -> str:
     )
 
 
+def opening() -> AbstractContextManager[object]:
+    """Hold this while opening anything that has an event descriptor, so that ``with_event_fd`` cannot mistake it."""
+    return _opening
+
+
 def with_event_fd(create: Callable[[], Any]) -> tuple[Any, int]:
     """Make a context or a completion channel, and find the descriptor of its events, which pyverbs keeps to itself.
 
@@ -100,7 +105,7 @@ def with_event_fd(create: Callable[[], Any]) -> tuple[Any, int]:
             if len(new := _event_fds() - before) == 1:
                 os.set_blocking(fd := new.pop(), False)
                 return created, fd
-            created.close()  # another thread opened or closed one meanwhile
+            created.close()  # another thread closed one meanwhile, or another library opened one
     raise DeviceError("the descriptor of a device's events does not show in /proc/self/fd")
 
 

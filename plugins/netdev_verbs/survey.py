@@ -14,7 +14,7 @@ from netdev import BackendUnavailable, DeviceError, NetDevInfo, NoSuchDevice, Un
 from netdev.backend import find_nic
 from netdev.model import RdmaPort
 from netdev_verbs import abi
-from netdev_verbs.library import calling, pyverbs
+from netdev_verbs.library import calling, opening, pyverbs
 from netdev_verbs.routing import GidEntry, candidates
 
 
@@ -56,7 +56,7 @@ def _visiting(device: str) -> Iterator[Any]:
     """Open a device for a few queries, or raise DeviceError with the reason."""
     if why := why_inaccessible(device):
         raise DeviceError(why)
-    with calling("its driver refused"), pyverbs().Context(name=device) as context:
+    with opening(), calling("its driver refused"), pyverbs().Context(name=device) as context:
         yield context
 
 

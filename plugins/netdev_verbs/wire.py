@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from netdev import InvalidArgument
 
 MAX_DATAGRAM_BYTES = 216  # with the 40 bytes of its routing header, one fits a slot of 256
-_ADDRESS_MAGIC = b"ndvl1"
+_ADDRESS_MAGIC = b"nv1"  # short, so that two addresses fit in that of a multi-rail listener
 _DESCRIPTOR_MAGIC = b"ndvm1"
 _DESCRIPTOR = struct.Struct("!5s8sQQBII")
 

@@ -68,9 +68,14 @@ def is_active(device):
     return "ACTIVE" in Path(f"/sys/class/infiniband/{device}/ports/1/state").read_text()
 
 
+def ibv_devinfo(device):
+    # Debian's tool needs Debian's libibverbs, whichever one pyverbs is run with.
+    return run(f"env -u LD_LIBRARY_PATH ibv_devinfo -v -d {device}")
+
+
 def has_gid(device, addr):
     """The kernel fills the GID table a moment after an address or a link appears."""
-    return addr in run(f"ibv_devinfo -v -d {device}")
+    return f"{addr}, RoCE v2" in ibv_devinfo(device)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import pytest
 import netdev
 from netdev import BackendUnavailable, NoSuchDevice
 from netdev_verbs import abi, library, status
-from tests.rdma.support import KEYS, changed, eventually, has_gid, in_child, is_active, key, manager, run
+from tests.rdma.support import KEYS, changed, eventually, has_gid, ibv_devinfo, in_child, is_active, key, manager, run
 
 
 def ports(host=None):
@@ -22,7 +22,7 @@ def ports(host=None):
 
 
 def devinfo(device):
-    text = run(f"ibv_devinfo -v -d {device}")
+    text = ibv_devinfo(device)
     gids = re.findall(r"GID\[ *(\d+)\]:\s+([^,\s]+), (RoCE v\d)", text)
     fields = dict(re.findall(r"^\s+(\w+):\s+(.*)$", text, re.MULTILINE))
     return fields, [(int(index), IPv6Address(gid), kind) for index, gid, kind in gids]

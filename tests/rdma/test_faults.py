@@ -265,6 +265,19 @@ def test_closing_releases_the_buffers_of_work_in_flight(connect):
         pair.far.send(b"x").wait()
 
 
+def test_closing_a_device_under_a_connect_that_gets_no_answer(monkeypatch):
+    monkeypatch.setattr("netdev.registry.resource._CLOSE_S", 0.1)  # how long a lease waits for such calls
+    with manager() as devices, ThreadPoolExecutor(1) as pool:
+        with devices.open(KEYS[1]) as gone:
+            address = gone.listen().address
+        dev = devices.open(KEYS[0])
+        attempt = pool.submit(dev.connect, address)
+        eventually(lambda: (board := dev.inner.rdma_handle._board) and board._calls)
+        dev.close()
+        with pytest.raises(Closed):
+            attempt.result()
+
+
 def longest_stall(wait):
     """Return the longest time for which another thread could not run during ``wait``."""
     beats, stop = [time.monotonic()], threading.Event()

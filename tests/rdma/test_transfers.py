@@ -26,8 +26,22 @@ from netdev import (
 from netdev.testing.suite import pattern
 from netdev_verbs import port, switchboard
 from netdev_verbs.datagrams import Datagrams
+from netdev_verbs.lanes import Outbound
 from netdev_verbs.wire import Goodbye, Hello, Welcome
-from tests.rdma.support import ADDRESSES, KEYS, QUICK_TO_GIVE_UP, Pair, changed, eventually, key, manager, run
+from tests.rdma.support import (
+    ADDRESSES,
+    KEYS,
+    QUICK_TO_GIVE_UP,
+    Pair,
+    changed,
+    eventually,
+    has_gid,
+    ibv_devinfo,
+    key,
+    link_down,
+    manager,
+    run,
+)
 
 BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
 CHUNK = 8192
@@ -84,12 +98,19 @@ def test_a_send_waits_longer_than_a_dead_peer_would_be_waited_for(connect):
 
 
 def test_the_smaller_mtu_is_used(connect):
-    with changed("ip link set eth0 mtu 4200", "ip link set eth0 mtu 1500"):
-        eventually(lambda: "active_mtu:\t\t4096" in (seen := run("ibv_devinfo -d rxe0")) and "PORT_ACTIVE" in seen)
+    def set_mtu(mtu):
+        with link_down(0):  # the NIC would reset itself anyway, and at a time of its own
+            run(f"ip link set eth0 mtu {mtu}")
+
+    set_mtu(4200)
+    try:
+        assert "active_mtu:\t\t4096" in ibv_devinfo("rxe0")
         pair = connect()
         assert pair.carries(pattern(20_000))
-        assert [end._channel._qp.query(IBV_QP_PATH_MTU)[0].path_mtu for end in (pair.near, pair.far)] == [3, 3]  # 1024
-    eventually(lambda: "PORT_ACTIVE" in run("ibv_devinfo -d rxe0"))
+        attributes = [end._channel._qp.query(IBV_QP_PATH_MTU)[0] for end in (pair.near, pair.far)]
+        assert [128 << int(each.path_mtu) for each in attributes] == [1024, 1024]
+    finally:
+        set_mtu(1500)
 
 
 def test_a_device_connects_to_itself(connect):
@@ -99,7 +120,7 @@ def test_a_device_connects_to_itself(connect):
 def test_ipv6_and_scoped_addresses(connect):
     setup = "ip address add 2001:db8::1/64 dev eth0 nodad"
     with changed(setup, "ip address del 2001:db8::1/64 dev eth0"):
-        eventually(lambda: "2001:db8::1" in run("ibv_devinfo -v -d rxe0"))
+        eventually(lambda: has_gid("rxe0", "2001:db8::1"))
         pair = connect((key("2001:db8::1"), key("2001:db8::1%rxe0:1", 1)))
         assert pair.carries()
         with manager() as other, pytest.raises(ConnectFailed, match="one IP version"):
@@ -172,6 +193,16 @@ def test_the_handshake_survives_the_loss_of_each_datagram(monkeypatch, connect):
     with pytest.raises(ConnectionBroken, match="RETRY_EXC_ERR"):
         pair.far.recv(bytearray(1)).wait()
     assert lost == {(Goodbye, None), *itertools.product((Hello, Welcome), (False, True))}
+
+
+def test_a_goodbye_stands_in_for_acknowledgements_that_never_came(monkeypatch, pair):
+    monkeypatch.setattr(Outbound, "completed", lambda *_: None)
+    taken, left = pair.near.send(b"taken"), pair.near.send(b"left")
+    assert pair.far.recv(bytearray(5)).wait() == 5
+    pair.far.close()
+    assert taken.wait() == 5
+    with pytest.raises(ConnectionBroken, match="the peer closed"):
+        left.wait()
 
 
 def test_a_listener_forgets_a_caller_that_falls_silent(monkeypatch):

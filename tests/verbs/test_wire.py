@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from netdev import InvalidArgument
-from netdev.backend.contract import MAX_ADDRESS_BYTES
 from netdev_verbs import wire
 from netdev_verbs.abi import ACCESS_REMOTE_READ as READ
 from netdev_verbs.abi import ACCESS_REMOTE_WRITE as WRITE
@@ -24,7 +23,7 @@ DESCRIPTOR = wire.encode_descriptor(DEVICE, 0x7000, 100, WRITE, 0xABCD)
 
 def test_the_largest_address_fits_and_any_part_of_it_is_refused():
     data = wire.encode_address(address := wire.Address(MAILBOX, bytes(16)))
-    assert len(data) <= MAX_ADDRESS_BYTES
+    assert len(data) <= 57  # two fit in the address of a multi-rail listener
     assert wire.decode_address(data) == address
     for damaged in (*(data[:length] for length in range(len(data))), data + b"\0"):
         with pytest.raises(InvalidArgument):
