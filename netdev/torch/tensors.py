@@ -1,7 +1,9 @@
 """Tensors as arrays that share their memory, and torch's reductions in terms of ours."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,23 +17,19 @@ from netdev.collectives.kinds import DataType
 from netdev.model.errors import InvalidArgument, Unsupported
 
 Array = NDArray[Any]
-_Kind = dist.ReduceOp.RedOpType
-_REDUCTIONS: dict[Any, Reduction] = {
-    _Kind.SUM: "sum",
-    _Kind.AVG: "sum",
-    _Kind.PRODUCT: "prod",
-    _Kind.MAX: "max",
-    _Kind.MIN: "min",
-    _Kind.BAND: np.bitwise_and,
-    _Kind.BOR: np.bitwise_or,
-    _Kind.BXOR: np.bitwise_xor,
+_AVG = dist.ReduceOp.AVG.value
+_REDUCTIONS: dict[int, Reduction] = {  # by number: torch's enums are slow to hash and compare
+    dist.ReduceOp.SUM.value: "sum",
+    _AVG: "sum",
+    dist.ReduceOp.PRODUCT.value: "prod",
+    dist.ReduceOp.MAX.value: "max",
+    dist.ReduceOp.MIN.value: "min",
+    dist.ReduceOp.BAND.value: np.bitwise_and,
+    dist.ReduceOp.BOR.value: np.bitwise_or,
+    dist.ReduceOp.BXOR.value: np.bitwise_xor,
 }
 _ON_BOOLS: dict[Reduction, Reduction] = {"sum": "max", "prod": "min"}  # so that they stay 0 or 1
-_NOT_IN_NUMPY = {
-    torch.bfloat16: DataType.BFP16,
-    torch.float8_e4m3fn: DataType.FP8E4M3,
-    torch.float8_e5m2: DataType.FP8E5M2,
-}
+_AnyMemory = ctypes.c_char * (1 << 48)
 
 
 def check(tensors: Sequence[torch.Tensor]) -> None:
@@ -46,25 +44,46 @@ def only(things: Sequence[Any]) -> Any:
     return things[0]
 
 
+@cache
+def _dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    try:
+        return dtype_of(DataType.UINT8 if dtype is torch.bool else DataType(str(dtype).removeprefix("torch.")))
+    except ValueError:  # it can still be moved
+        return np.dtype(f"V{dtype.itemsize}")
+
+
 def read(tensor: torch.Tensor) -> Array:
     """Return the elements in order, flat. Unless the tensor is contiguous, that is a copy."""
-    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_conj():
-        tensor = tensor.detach().resolve_conj().contiguous()
-    try:
-        array: Array = tensor.numpy().reshape(-1)
-    except TypeError:
-        raw: Array = tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
-        kind = _NOT_IN_NUMPY.get(tensor.dtype)
-        return raw.view(dtype_of(kind) if kind else f"V{tensor.element_size()}")
-    return array.view(np.uint8) if tensor.dtype is torch.bool else array
+    if not _is_plain(tensor):
+        tensor = _plain_copy(tensor)
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise Unsupported(f"this {type(tensor).__name__} has no memory of its own; pass the tensor inside it")
+        return np.empty(0, _dtype(tensor.dtype))
+    # Tensor.numpy() would forbid resizing the storage ever after, which FSDP does at each step.
+    memory: Any = _AnyMemory.from_address(address)
+    memory.owner = tensor
+    return np.frombuffer(memory, _dtype(tensor.dtype), tensor.numel())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def written(tensor: torch.Tensor) -> AbstractContextManager[Array]:
+    """Give the elements in order, flat, and see that what is written there ends up in the tensor."""
+    return nullcontext(read(tensor)) if _is_plain(tensor) else _through_a_copy(tensor)
 
 
 @contextmanager
-def written(tensor: torch.Tensor) -> Iterator[Array]:
-    dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+def _through_a_copy(tensor: torch.Tensor) -> Iterator[Array]:
+    dense = _plain_copy(tensor)
     yield read(dense)
-    if dense is not tensor:
-        tensor.data.copy_(dense)
+    tensor.data.copy_(dense)
 
 
 def joined(tensors: Sequence[torch.Tensor]) -> Array:
@@ -87,10 +106,10 @@ def spread(whole: Array, tensors: Sequence[torch.Tensor]) -> None:
 
 def reduction(op: dist.ReduceOp, tensor: torch.Tensor, ranks: int) -> tuple[Reduction, Callable[[torch.Tensor], Any]]:
     """Return our operator, and what is then to be done to the result."""
-    kind = op.op
+    kind = op.op.value
     if (ours := _REDUCTIONS.get(kind)) is None:
-        raise Unsupported(f"the netdev backend has no {kind.name} reduction")
-    if kind == _Kind.AVG:
+        raise Unsupported(f"the netdev backend has no {op.op.name} reduction")
+    if kind == _AVG:
         rounding = None if tensor.is_floating_point() else "trunc"
         return ours, lambda result: result.data.div_(ranks, rounding_mode=rounding)
     return _ON_BOOLS.get(ours, ours) if tensor.dtype is torch.bool else ours, _as_it_is

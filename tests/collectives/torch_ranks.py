@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import netdev.torch
@@ -149,11 +151,24 @@ def train(group, **options):
     return model.state_dict()
 
 
+def train_sharded(group):
+    torch.manual_seed(0)
+    model = fully_shard(torch.nn.Linear(8, 8).double(), mesh=DeviceMesh.from_group(group, "cpu"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8).double()).square().mean().backward()
+        optimizer.step()
+    return model.weight.full_tensor()
+
+
 def everything():
     gloo = dist.new_group(backend="gloo")
     torch.testing.assert_close(collectives(None), collectives(gloo), rtol=0, atol=0)
     for options in ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}):
         torch.testing.assert_close(train(None, **options), train(gloo, **options), rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(train_sharded(dist.group.WORLD), train_sharded(gloo), rtol=1e-10, atol=1e-12)
     beyond_gloo()
     asynchronous()
     messages()
