@@ -15,6 +15,7 @@ from netdev.model.errors import InvalidArgument
 
 PIECE_BYTES = 1 << 21  # of a pipelined flow: smaller ones stay in the cache, and cost more than that in Python
 _SMALL_BYTES = 1 << 16  # up to here the number of messages in a row matters more than their size
+_PAIR_BYTES = 1 << 19  # two ranks that swap send no more than in a ring, and only reduce twice as much
 _FEW_RANKS = 8
 _TREE_OPS = (OpType.BROADCAST, OpType.REDUCE)
 _RING_OPS = (OpType.ALLGATHER, OpType.ALLGATHER_V, OpType.REDUCE_SCATTER, OpType.REDUCE_SCATTER_V)
@@ -58,8 +59,9 @@ def choose(op: Operation, layout: Layout) -> Algorithm:
         return Algorithm.PAIRWISE
     if algorithm is not Algorithm.AUTO:
         return algorithm
-    small = (max(op.counts) if op.counts else op.count or 0) * op.unit <= _SMALL_BYTES
-    if op.type is OpType.ALLREDUCE and small:
+    size = (max(op.counts) if op.counts else op.count or 0) * op.unit
+    small = size <= _SMALL_BYTES
+    if op.type is OpType.ALLREDUCE and (small or (op.ranks == 2 and size <= _PAIR_BYTES)):
         return Algorithm.BUTTERFLY
     if op.type not in (OpType.ALLREDUCE, *_TREE_OPS, *_RING_OPS) or (small and op.ranks <= _FEW_RANKS):
         return Algorithm.PAIRWISE

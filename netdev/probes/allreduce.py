@@ -52,7 +52,7 @@ def wrong_elements(comm: Communicator, count: int, algorithm: str = "auto", in_p
 
 
 def ranks_with_wrong_sums(job: Job, nics: str | None, require: str | None, timeout_s: float) -> list[int]:
-    """Run a small all-reduce and a larger one, whose algorithms differ, on the planned devices. Every rank calls it."""
+    """Run a small all-reduce and a larger one on the planned devices. Every rank calls it."""
     with job.mesh(nics=nics, require=require) as mesh, Communicator(job, mesh=mesh, timeout=timeout_s) as comm:
         wrong = sum(wrong_elements(comm, count) for count in _CHECKED_COUNTS)
         return [rank for rank, said in enumerate(job.allgather(b"wrong" if wrong else b"")) if said]
