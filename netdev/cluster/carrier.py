@@ -16,6 +16,7 @@ MAX_PART_BYTES = 256 << 20  # from one rank, in one call
 MAX_TOTAL_BYTES = 1 << 30  # from all of them
 GRACE_S = 2.0  # past a deadline, to learn who is to blame
 _LONGEST_PAUSE_S = 0.05
+_POLLS_PER_S = 5000  # of one store, by all the ranks that have waited long
 
 
 class Carrier(ABC):
@@ -63,12 +64,12 @@ def too_much(total: int) -> JobFailed:
     return JobFailed(f"the ranks gave {total >> 20} MiB to one call, and the limit is {MAX_TOTAL_BYTES >> 20} MiB")
 
 
-def polling(deadline: float) -> Iterator[float]:
+def polling(deadline: float, pollers: int = 1) -> Iterator[float]:
     """Yield the seconds waited so far, at growing intervals, at least once and a last time at the deadline."""
-    start = monotonic()
+    start, longest_s = monotonic(), max(_LONGEST_PAUSE_S, pollers / _POLLS_PER_S)
     while True:
         now = monotonic()
         yield now - start
         if now >= deadline:
             return
-        sleep(min(1e-4 + (now - start) / 8, _LONGEST_PAUSE_S, deadline - now))
+        sleep(min(1e-4 + (now - start) / 8, longest_s, deadline - now))

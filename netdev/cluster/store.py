@@ -115,7 +115,7 @@ class StoreCarrier(Carrier):
         return decoded(result, list[bytes], 0)
 
     def _await(self, key: str, deadline: float) -> bool:
-        for waited in polling(deadline):
+        for waited in polling(deadline, self.world_size):
             if self._store.check([key]):
                 return True
             try:
