@@ -145,6 +145,14 @@ def test_records_and_plan_follow_uneven_hosts_in_any_order(tmp_path):
     assert list(transports) == [Transport.SELF, Transport.RDMA_DIRECT, Transport.HOST]
 
 
+def test_ranks_that_each_see_only_their_own_gpu_get_the_nic_beside_it(tmp_path):
+    views = [machine(0, gpus=2) for _ in range(2)]
+    for at, view in enumerate(views):  # as under a cgroup, where each driver shows one GPU and calls it 0
+        view["gpus"] = [view["gpus"][1 - at] | {"index": 0}]
+    for plan in run_job(2, lambda job: job.plan(), simulated(tmp_path, views, [0, 1])):
+        assert [(choice.nic, choice.path) for choice in plan.ranks] == [("mlx5_1", "PIX"), ("mlx5_0", "PIX")]
+
+
 def test_a_host_is_described_once_whatever_its_ranks(tmp_path, monkeypatch):
     sizes = []
     send = netdev.cluster.tcp.TcpCarrier.allgather

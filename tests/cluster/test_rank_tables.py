@@ -182,7 +182,9 @@ def test_any_value_in_any_place_is_read_or_refused(data):
 @pytest.mark.parametrize("shape", [{"gpus": 2}, {"gpus": 4}, {"link": None}, {"gpus": 0, "link": None}], ids=str)
 def test_a_plan_survives_being_written(tmp_path, shape):
     paths = saved(tmp_path, [machine(0, **shape), machine(1, **shape)])
-    text = cli("plan", "--from", paths[0], "--from", paths[1], "--as-rank-table").stdout
+    result = cli("plan", "--from", paths[0], "--from", paths[1], "--as-rank-table")
+    text = result.stdout
+    assert ("HCCL wants each device_ip once" in result.stderr) == (shape == {"gpus": 4})
     assert read(text).keys == tuple(choice.info for choice in netdev.plan(paths).ranks)
     assert isinstance(json.loads(text)["server_list"][0]["device"][0]["rank_id"], str)  # HCCL refuses a number
 

@@ -62,7 +62,7 @@ def _labels(cluster: Cluster) -> Iterator[str]:
             "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", name if len(name) <= 15 else f"…{name[-14:]}"
         )
         x, y = _LEFT + rank * scale, _TOP + rank * scale
-        yield f'<text x="{_LEFT - 6}" y="{y + 11:.1f}" text-anchor="end">{escape(name)}  {rank}</text>'
+        yield f'<text x="{_LEFT - 6}" y="{y + 11:.1f}" text-anchor="end">{escape(name)}</text>'
         yield f'<text x="{x + 1:.1f}" y="{_TOP - 6}" font-size="10">{rank}</text>'
         if rank:
             yield f'<path d="M{_LEFT} {y:.1f}h{_SIDE}M{x:.1f} {_TOP}v{_SIDE}" stroke="white" stroke-width="1"/>'

@@ -1,6 +1,7 @@
 """Writing a plan as a 1.0 table."""
 
 import json
+import logging
 from collections import Counter
 from typing import Any
 
@@ -9,6 +10,9 @@ from netdev.model.errors import InputError, PlanError
 from netdev.planning.nics import Fabric
 from netdev.planning.ranktable.reader import parse_rank_table
 from netdev.planning.values import Choice, HostPlan, Plan
+from netdev.planning.wording import listed
+
+log = logging.getLogger("netdev")
 
 _MAX_SERVER_ID = 64
 
@@ -28,6 +32,9 @@ def dump_rank_table(plan: Plan) -> str:
         parse_rank_table(text, "the plan does not fit a rank table")
     except InputError as error:
         raise PlanError(str(error)) from None
+    given = Counter(device.get("device_ip") for server in servers for device in server["device"])
+    if repeated := [address for address, count in given.items() if address and count > 1]:
+        log.warning("ranks share %s, and HCCL wants each device_ip once", listed(repeated))
     return text
 
 
