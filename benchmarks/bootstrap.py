@@ -1,6 +1,6 @@
 """Joining a job and one all-gather, beside gloo's init_process_group and all_gather_object.
 
-python benchmarks/bootstrap.py [--ranks 64] [--rounds 5]
+python -m benchmarks.bootstrap [--ranks 64] [--rounds 5]
 
 The ranks are forked after both libraries are imported, and timed from a common start until the last is done. It all
 runs in a network namespace of its own, because torch's store listens on every interface.

@@ -1,6 +1,6 @@
 """One rank's transports in a large cluster, beside a tenth of it and beside json.load of its host files.
 
-python benchmarks/paths.py [--hosts 2048] [--rounds 5]
+python -m benchmarks.paths [--hosts 2048] [--rounds 5]
 """
 
 import argparse
@@ -12,10 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import netdev
+from netdev import Cluster, Transport, dump_host
 from netdev.discovery.hostfile import host_from_data
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.cluster.support import machine
 
 
@@ -26,14 +24,14 @@ def load_json(folder):
 
 
 def transports(folder):
-    row = netdev.Cluster(folder).transports(0)
-    assert netdev.Transport.RDMA_DIRECT in row
-    assert netdev.Transport.NONE not in row
+    row = Cluster(folder).transports(0)
+    assert Transport.RDMA_DIRECT in row
+    assert Transport.NONE not in row
     return len(row)
 
 
 def whole_map(folder):
-    return len(netdev.Cluster(folder).transport_map())
+    return len(Cluster(folder).transport_map())
 
 
 WORK = {work.__name__: work for work in (load_json, transports, whole_map)}
@@ -41,14 +39,14 @@ WORK = {work.__name__: work for work in (load_json, transports, whole_map)}
 
 def measure(work, folder):
     """In a process of its own: CPU seconds, without those of starting it, and its peak memory in MiB."""
-    return json.loads(subprocess.check_output([sys.executable, __file__, "--run", work, str(folder)]))
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.paths", "--run", work, str(folder)]))
 
 
 def write_hosts(folder, count, link):
     folder.mkdir()
     for number in range(count):
         host = host_from_data(machine(number, gpus=8, rails=8, link=link))
-        (folder / f"node-{number}.json").write_text(netdev.dump_host(host))
+        (folder / f"node-{number}.json").write_text(dump_host(host))
     return folder
 
 
