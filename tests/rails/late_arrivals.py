@@ -3,10 +3,11 @@
 import subprocess
 import time
 
-from benchmarks.rails import between_ends, connect, lay_out, switch, until
+from benchmarks.rails import between_ends, connect, lay_out, run, switch, until
 from netdev import Access
 
 SIZE = 1000  # so that the kernel takes it whole
+ONLY_DATA = "table ip t { chain c { type filter hook input priority 0; iifname rail0 ip length < 200 drop; }; }"
 
 
 def unsent_bytes():
@@ -21,6 +22,8 @@ def lead(manager, keys, line):
     connection.write(b"o" * SIZE, descriptor).wait()
     connection.write(b"n" * SIZE, descriptor).wait()
     assert unsent_bytes() > SIZE, "the old write is not waiting in the kernel, so this proves nothing"
+    # The other streams' FINs might come first, and have the far end close in time by luck. Hold them back.
+    run(f"ip netns exec far nft '{ONLY_DATA}'")
     switch("black hole", "far", 0, restore=True)
     until(lambda: unsent_bytes() < SIZE)
     time.sleep(0.1)

@@ -5,6 +5,7 @@ import threading
 import time
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +19,9 @@ from netdev import (
     NetDevManager,
 )
 from netdev.testing.suite import _held, pattern
+from netdev_mock.backend import MockBackend
 from netdev_mock.channel import MockChannel
+from netdev_mock.device import MockDevice
 from tests.rails.support import BOTH, MIB, NEVER, Pair, eventually, keys_of
 
 
@@ -179,6 +182,36 @@ def test_rails_that_join_and_then_carry_nothing_do_not_hold_a_request_for_ever(c
     with pytest.raises(ConnectionBroken, match="no rail reached"):
         pair.near.write(b"x", descriptor).wait()
     assert any("ZeroDivisionError" in (rail.why or "") for rail in pair.near.rails)
+
+
+def test_a_rail_that_fails_at_each_return_is_left_out_for_longer(connect, monkeypatch):
+    pair, post = connect(rail_timeout=0.2), MockChannel.post_write
+    descriptor = pair.far_dev.register(bytearray(8), BOTH).descriptor
+    faulty = pair.faults._of(pair.keys[0][0])
+    monkeypatch.setattr(MockChannel, "post_write", lambda self, *a: 1 / 0 if self._health is faulty else post(self, *a))
+    deadline = time.monotonic() + 1.5
+    while time.monotonic() < deadline:
+        assert pair.near.write(b"x", descriptor).wait() == 1
+    assert 1 <= pair.near.rails[0].failures <= 7  # after pauses of 0, 0.2, 0.4 and 0.8 s
+
+
+def test_gpu_memory_stays_registered_on_every_rail_until_its_requests_have_ended(connect, monkeypatch):
+    class Tensor:
+        __cuda_array_interface__ = {"shape": (64,), "typestr": "|u1", "data": (4096, False)}  # noqa: RUF012
+
+    register = MockDevice.register
+    monkeypatch.setattr(MockBackend, "capabilities", replace(MockBackend.capabilities, gpu_memory=True))
+    monkeypatch.setattr(
+        MockDevice, "register", lambda self, memory, *a: register(self, replace(memory, view=memoryview(b"")), *a)
+    )
+    pair = connect(rail_timeout=0.06)
+    held = [pair.manager[key].rdma_handle._regions for key in pair.keys[0]]
+    with pair.near_dev.register(Tensor()) as region:
+        receive = pair.near.recv(region[:])
+    assert [len(regions) for regions in held] == [1, 1]
+    pair.far.send(b"").wait()
+    assert receive.wait() == 0
+    eventually(lambda: not any(held))
 
 
 def test_a_slow_receiver_holds_the_sender_back_and_is_not_taken_for_dead(connect):

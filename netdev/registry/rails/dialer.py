@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from time import monotonic
 
 from netdev.backend.contract import Channel
 from netdev.backend.loader import PLUGIN_FAULTS, describe
@@ -15,14 +16,13 @@ from netdev.registry.rails import wire
 from netdev.registry.rails.engine import Engine
 from netdev.registry.rails.link import Link
 from netdev.registry.rails.member import Member
-from netdev.registry.rails.outgoing import Load
 from netdev.registry.rails.session import Session
 from netdev.registry.rails.values import SILENT_TICKS, Timing
 from netdev.registry.rails.wire import Bye, Garbage, Join, Reason, Welcome
 
 _THREADS_PER_RAIL = 16
 _LONGEST_REST = 32 * SILENT_TICKS
-_SHORT_LIFE = 3 * SILENT_TICKS
+_SHORT_LIFE = 2  # in rail timeouts
 
 Outcome = Channel | NetDevError
 
@@ -74,7 +74,8 @@ class _Line:
     refused: bool = False  # the last attempt got an answer, and that was no
     wait: int = 0  # ticks until the next attempt
     pause: int = 0  # what that is set to when an attempt fails
-    rest: int = 0  # and when a link fails that never proved itself
+    rest: int = 0  # and when a link dies young
+    joined_at: float = 0.0
 
 
 class Caller(Session):
@@ -137,12 +138,13 @@ class Caller(Session):
             self._engine.stir(self)
         return busy or bool(missing)
 
-    def _lost(self, link: Link, load: Load) -> None:
+    def _lost(self, rail: int) -> None:
         # A rail that passes greetings and drops data, as with a wrong MTU, would stall the connection at each return.
-        line = next(line for line in self._lines if line.member is link.member)
-        suspect = link.age < _SHORT_LIFE and not load.proven and bool(load.announced or load.accesses)
-        line.wait = max(line.rest if suspect else 0, not link.age)
-        line.rest = min(max(2 * line.rest, SILENT_TICKS), _LONGEST_REST) if suspect else 0
+        line = next(line for line in self._lines if line.member.rail == rail)
+        if monotonic() - line.joined_at < _SHORT_LIFE * self._timing.rail_timeout:
+            line.wait, line.rest = line.rest, min(max(2 * line.rest, SILENT_TICKS), _LONGEST_REST)
+        else:
+            line.wait, line.rest = 0, line.rest // 2
 
     def _disown(self, number: int) -> None:
         for line in self._lines:
@@ -192,7 +194,7 @@ class Caller(Session):
     def _welcome(self, line: _Line, link: Link, doors: Sequence[bytes]) -> None:
         if link.member.rail >= len(doors) or (self.welcomed and min(len(doors), len(self._members)) != self.width):
             raise Garbage("a welcome with the wrong number of rails")
-        line.greeting, line.tried, line.pause = None, True, 0
+        line.greeting, line.tried, line.pause, line.joined_at = None, True, 0, monotonic()
         if not self.welcomed:
             self.welcomed, self.peer, self._secret = True, link.peer, wire.NO_SECRET
             self.width = min(len(doors), len(self._members))

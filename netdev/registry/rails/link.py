@@ -83,7 +83,6 @@ class Link:
         self.number = 0
         self.landed = 0  # the peer's pieces
         self.quiet = 0  # ticks since it last showed life
-        self.age = 0  # in ticks
         self.owes = self.pings = False  # a Status is due, and is to ask for one
         self.deaf = False  # nothing more is read
         self.bytes_out = self.bytes_in = 0

@@ -82,7 +82,6 @@ class Load:
     brisk_s: float
     window: int = _MIN_WINDOW
     alive: bool = True
-    proven: bool = False  # it has carried a piece of many packets
     bytes: int = 0
     announced: deque[Piece] = field(default_factory=deque)  # of messages; they end on the peer's word
     accesses: deque[Piece] = field(default_factory=deque)  # of writes and reads; they end on the backend's
@@ -119,7 +118,6 @@ class Load:
         piece.transfer.flying -= 1
         self.bytes -= piece.size
         if piece.size >= MIN_PIECE:  # a smaller one would measure the round trip
-            self.proven = True
             self.recent_bytes = _FADING * self.recent_bytes + piece.size
             self.recent_s = _FADING * self.recent_s + now - max(piece.sent_at, self.landed_at)
             self.landed_at = now

@@ -66,6 +66,7 @@ class _Stranger(Actor):
         self._reception = reception
         self._link = Link(reception.engine, self, member, channel)
         self._refused = False
+        self._ticks = 0
         reception.strangers[self] = None
         reception.engine.actors.add(self)
         reception.engine.ticking.add(self)
@@ -84,8 +85,8 @@ class _Stranger(Actor):
             self.end()
 
     def tick(self) -> bool:
-        self._link.age += 1
-        if self._link.age * self._reception.timing.tick_s > 2 * self._reception.timing.dial_s:
+        self._ticks += 1
+        if self._ticks * self._reception.timing.tick_s > 2 * self._reception.timing.dial_s:
             self.end()
         return self in self._reception.strangers
 
@@ -103,7 +104,7 @@ class _Stranger(Actor):
             link.stir()
         elif session.admits(link.member.rail, join.link):
             self._leave()
-            link.number, link.age = join.link, 0
+            link.number = join.link
             link.say(self._reception.welcome)
             link.flush()
             session.join(link)

@@ -105,7 +105,7 @@ class Session(Actor):
         else:
             for other in self.links.values():
                 self._repeat_on(other)
-            self._lost(link, load)
+            self._lost(rail)
             self._engine.stir(self)
 
     def link_changed(self, rail: int, up: bool) -> None:
@@ -135,8 +135,6 @@ class Session(Actor):
                 self._conclude()
         if self._ending:
             return not self.error
-        for link in self.links.values():
-            link.age += 1
         if not (self.outgoing or self.incoming or self._unsettled or not self.links):
             self._stuck_ticks = 0
             return False
@@ -155,7 +153,7 @@ class Session(Actor):
         self._ending = self._ending or _Ending(error)
         self._conclude()
 
-    def _lost(self, link: Link, load: Load) -> None:
+    def _lost(self, rail: int) -> None:
         """A link was given up, and the connection goes on."""
 
     def _let_go(self) -> None:
