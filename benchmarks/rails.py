@@ -302,7 +302,7 @@ def limited(mbits):
 def bandwidth(options):
     """Rails limited by a token bucket. One rail is a plain connection on rail 0."""
     with limited(options.mbit):
-        times = race([(op, 4 * MIB) for op in options.ops], options.repeats, options.seconds)
+        times = race([(op, options.mib * MIB) for op in options.ops], options.repeats, options.seconds)
     return {
         op: {name + " Mbit/s": round(8 * size / each[name] / 1e6) for name in each}
         | {"ratio": round(each["one"] / each["two"], 2)}
@@ -330,6 +330,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=8, help="of each figure")
     parser.add_argument("--seconds", type=float, default=0.7, help="for each repeat of a speed")
     parser.add_argument("--mbit", type=int, nargs=2, default=(500, 500), help="the limits of the two rails")
+    parser.add_argument("--mib", type=int, default=4, help="the size of each transfer over the limited rails")
     parser.add_argument("--ops", nargs="+", choices=("send", "write", "read"), default=("send", "write", "read"))
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
