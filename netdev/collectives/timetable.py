@@ -7,6 +7,7 @@ which pipelines them and bounds the scratch space.
 
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
+from statistics import fmean
 
 from netdev.collectives.kinds import OpType
 from netdev.collectives.meaning import ALL, Flow, buffers, flows
@@ -97,8 +98,10 @@ def _rooted_flows(op: Operation, pattern: Pattern, ranks: Sequence[int]) -> list
     if len(ranks) == 1 and isinstance(pattern, Pairwise):
         pass  # nobody else's flows pass through this rank
     elif not found or ALL not in found[0][:2]:
-        if op.type in (OpType.ALLTOALL, OpType.ALLTOALLV, OpType.ALLTOALLVC) and 2 * op.ranks**2 > MAX_STEPS:
-            raise _too_large(op)
+        if op.type in (OpType.ALLTOALL, OpType.ALLTOALLV, OpType.ALLTOALLVC):
+            hops = fmean(len(pattern.route(0, target)) - 1 for target in range(0, op.ranks, 1 + op.ranks // 32))
+            if 2 * op.ranks * max(op.ranks, hops * len(ranks)) > MAX_STEPS:
+                raise _too_large(op)
         found = [flow for rank in range(op.ranks) for flow in flows(op, rank) if flow.source == rank]
     return [(f.target if f.source == ALL else f.source, f) for f in found or [Flow(0, 0, 0, 0, 0)]]
 

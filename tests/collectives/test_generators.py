@@ -83,8 +83,9 @@ def test_what_cannot_be_generated_is_refused():
         generate(sample("allreduce", 2, algorithm="rnig"))
     with pytest.raises(InvalidArgument, match="butterfly is for allreduce alone"):
         generate(sample("gather", 2, algorithm="butterfly"))
-    with pytest.raises(InvalidArgument, match="limit of 8,000,000 steps"):
-        generate(sample("allreduce", 4096, algorithm="ring"))
+    for large in sample("allreduce", 4096, algorithm="ring"), sample("alltoall", 1500, algorithm="tree"):
+        with pytest.raises(InvalidArgument, match="limit of 8,000,000 steps"):
+            generate(large)
     with pytest.raises(InvalidArgument, match="layout"):
         generate(sample("allreduce", 2), Layout.of("abc"))
     with pytest.raises(InvalidArgument, match="exactly one host"):
