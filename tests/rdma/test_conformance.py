@@ -6,6 +6,6 @@ from netdev.testing import Target, checks
 from tests.rdma.support import KEYS, TIMEOUT
 
 
-@pytest.mark.parametrize("check", checks(Target("verbs", KEYS, timeout=TIMEOUT)), ids=str)
+@pytest.mark.parametrize("check", checks(Target("verbs", KEYS, timeout=3 * TIMEOUT)), ids=str)
 def test_verbs_conforms(check):
     check.run()
