@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from netdev import BackendUnavailable, Host, NetDevInfo, PortType, Protocol
-from netdev.backend import Backend, Capabilities, Device, Inventory
+from netdev.backend import Backend, Capabilities, Device, Inventory, Monitor, Traffic
 from netdev_verbs import survey
 from netdev_verbs.library import INSTALL, pyverbs
 from netdev_verbs.options import VerbsOptions
@@ -31,6 +31,16 @@ class VerbsBackend(Backend):
 
     def discover(self, machine: Host) -> Inventory:
         return Inventory(rdma_ports=survey.complete(machine.rdma_ports))
+
+    def monitor(self) -> Monitor:
+        from netdev_verbs.monitor import PortMonitor
+
+        return PortMonitor()
+
+    def traffic(self) -> dict[str, Traffic]:
+        from netdev_verbs.monitor import read_traffic
+
+        return read_traffic()
 
     def open(self, info: NetDevInfo) -> Device:
         from netdev_verbs.device import VerbsDevice  # late: every manager loads this module, and few open RDMA

@@ -63,6 +63,16 @@ class VerbsDevice(Device):
     def is_valid(self) -> bool:
         return self._service.failure is None
 
+    @property
+    def is_up(self) -> bool:
+        try:
+            with self._port.lock:
+                self._check_usable()
+                self._port.locate()
+        except (Closed, DeviceError):
+            return False
+        return True
+
     def completion_source(self, mode: JfcMode) -> CompletionSource:
         with self._port.lock:
             self._check_usable()

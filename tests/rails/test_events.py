@@ -14,6 +14,7 @@ from netdev.probes.watch import compare
 from netdev.testing.suite import _held
 from netdev_mock import faults
 from netdev_mock.backend import MockBackend
+from netdev_verbs.monitor import read_states, read_traffic
 from tests.support import ROOT, cli, in_namespace
 
 KEY = NetDevInfo(0, "HOST_NET", "TCP", 0, "192.0.2.1")
@@ -175,3 +176,28 @@ def test_rates_and_new_errors_survive_a_reset_of_the_counters():
     after = Traffic(rx_bytes=2000, tx_bytes=10, errors={"crc": 4, "drop": 0, "new": 7})
     reading = compare("eth0", "socket", NicState(), before, after, 0.5)
     assert (reading.rx_bytes_per_s, reading.tx_bytes_per_s, reading.new_errors) == (2000, None, {"crc": 3})
+
+
+def test_an_rdma_ports_state_and_counters_come_from_sysfs(tmp_path):
+    files = {
+        "state": "4: ACTIVE",
+        "gids/0": "fe80:0000:0000:0000:0202:c9ff:fe00:0001",
+        "gids/1": "0000:0000:0000:0000:0000:0000:0000:0000",
+        "gids/2": "fe80:0000:0000:0000:0000:0000:0000:0000",
+        "gids/3": "0000:0000:0000:0000:0000:ffff:c000:0201",
+        "counters/port_rcv_data": "10",  # in words of four bytes
+        "counters/port_xmit_data": "N/A (no PMA)",
+        "counters/port_rcv_packets": "5",
+        "counters/symbol_error": "2",
+        "hw_counters/tx_bytes": "7",
+        "hw_counters/out_of_buffer": "3",
+    }
+    for name, text in files.items():
+        path = tmp_path / "sys/class/infiniband/mlx5_0/ports/1" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert read_states(tmp_path, None, {}) == {
+        "mlx5_0:1": NicState(True, gids={(0, "fe80::202:c9ff:fe00:1"), (3, "192.0.2.1")})
+    }
+    errors = {"symbol_error": 2, "out_of_buffer": 3}
+    assert read_traffic(tmp_path) == {"mlx5_0:1": Traffic(rx_bytes=40, tx_bytes=7, errors=errors)}
