@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from netdev.cli.options import config_option, from_option, json_option
-from netdev.cli.output import print_json, warn
-from netdev.cli.plan import nics_option, peer_option, print_wrapped, ranks_option
+from netdev.cli.output import print_json, print_wrapped, warn
+from netdev.cli.plan import nics_option, peer_option, ranks_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.api import examine

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,12 @@ def console(*, stderr: bool = False) -> "Console":
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def print_wrapped(text: str, indent: int = 0) -> None:
+    """Print a sentence within 80 columns, without breaking a name or a command's option."""
+    first, rest = " " * indent, " " * (indent or 2)
+    click.echo(textwrap.fill(printable(text), 80, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False))
 
 
 def warn(message: str) -> None:

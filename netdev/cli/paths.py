@@ -7,8 +7,7 @@ from pathlib import Path
 import click
 
 from netdev.cli.options import config_option, from_option, json_option
-from netdev.cli.output import print_json, print_table
-from netdev.cli.plan import print_wrapped
+from netdev.cli.output import print_json, print_table, print_wrapped
 from netdev.config.values import Config
 from netdev.discovery.sources import hosts_from
 from netdev.model.errors import InvalidArgument

@@ -1,6 +1,5 @@
 """netdev plan"""
 
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from netdev.cli.options import config_option, from_option, json_option
-from netdev.cli.output import print_json, print_table, printable, warn
+from netdev.cli.output import print_json, print_table, print_wrapped, warn
 from netdev.discovery.sources import hosts_from
 from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
@@ -35,12 +34,6 @@ def plan_options(function: F) -> F:
     return function
 
 
-def print_wrapped(text: str, indent: int = 0) -> None:
-    """Print a sentence within 80 columns, without breaking a name or a command's option."""
-    first, rest = " " * indent, " " * (indent or 2)
-    click.echo(textwrap.fill(printable(text), 80, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False))
-
-
 @click.command()
 @plan_options
 @click.option("--rank-table", metavar="FILE", help="Take the devices from one of HCCL's rank tables.")
@@ -51,8 +44,12 @@ def command(
 ) -> None:
     """Choose a device for each rank, and say why."""
     if rank_table is not None:
-        if sources or as_rank_table or any(value is not None for name, value in options.items() if name != "config"):
-            raise InvalidArgument("a rank table names every device, so --rank-table goes only with --json")
+        given = {"from": sources or None, "as-rank-table": as_rank_table or None, **options, "config": None}
+        if others := [f"--{name}" for name, value in given.items() if value is not None]:
+            raise InvalidArgument(
+                f"leave out {' and '.join(others)}: a rank table names every device, "
+                "so --rank-table goes only with --json"
+            )
         _print_rank_table(load_rank_table(rank_table), as_json)
         return
     wishes = wishes_of(**options)
