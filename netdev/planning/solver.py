@@ -9,6 +9,7 @@ highest feasible T is found by bisection, and a cheapest flow at that T is the a
 another only where some way does, so in PCIe trees under a mesh of sockets each flow path is a real way.
 """
 
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations, pairwise
@@ -51,15 +52,10 @@ def assign(ways: Sequence[Sequence[Way]], taken: Sequence[Way] = ()) -> list[int
     if not ways or len(ways[0]) == 1:
         return [0] * len(ways)
     network = _Network(ways, _loads(taken))
-    rates = network.rates()
-    low, high = 0, len(rates) - 1  # the lowest rate is always feasible
-    while low < high:
-        middle = (low + high + 1) // 2
-        if network.route(rates[middle]):
-            low = middle
-        else:
-            high = middle - 1
-    network.route(rates[low])
+    *lower, highest = network.rates()
+    if not network.route(highest):  # on a balanced machine it is feasible, and one flow is all that it takes
+        feasible = bisect_left(lower, True, lo=1, key=lambda rate: not network.route(rate))  # the lowest always is
+        network.route(lower[feasible - 1])
     picks = network.picks()
     if not network.is_real(picks):
         _improve(ways, picks, taken)
@@ -179,7 +175,12 @@ class _Network:
         ceiling = min(max(min(self.links[link].capacity for link in way) for way in row) for row in self.ways)
         users = range(1, len(self.ways) + max(self.taken) + 1)
         rates = {capacity / count for capacity in {link.capacity for link in self.links} for count in users}
-        return sorted(rate for rate in rates if rate <= ceiling)
+        wires = [self.links[last].capacity for last in self.nic_of]
+
+        def has_room(rate: float) -> bool:
+            return sum(int(capacity / rate + _TOLERANCE) for capacity in wires) >= len(self.ways)
+
+        return sorted(rate for rate in rates if rate <= ceiling and has_room(rate))
 
     def route(self, rate: float) -> bool:
         """Find a cheapest flow in which every rank gets ``rate``; False if there is none."""
@@ -223,12 +224,15 @@ class _Network:
     def _add(self, start: int) -> bool:
         """Send one more unit along the cheapest residual path (Bellman-Ford, since undoing a link has a gain)."""
         costs, before, queue = {start: 0}, {}, deque([start])
+        queued = {start}
         while queue:
             node = queue.popleft()
+            queued.remove(node)
             for target, cost in self._arcs(node):
                 if target not in costs or costs[node] + cost < costs[target]:
                     costs[target], before[target] = costs[node] + cost, node
-                    if target not in queue:
+                    if target not in queued:
+                        queued.add(target)
                         queue.append(target)
         ends = [2 * last + 1 for last in self.nic_of if 2 * last + 1 in costs]
         if not ends:
