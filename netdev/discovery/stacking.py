@@ -48,6 +48,26 @@ def _inherit(interface: Interface, lows: list[Interface]) -> Interface:
     return replace(interface, pci=interface.pci or pci, speed_mbps=interface.speed_mbps or speed or None)
 
 
+def functions_under(interfaces: tuple[Interface, ...]) -> dict[str, set[str]]:
+    """Return the PCI functions that carry each bond, and each interface that stands on one."""
+    named = {interface.name: interface for interface in interfaces}
+    found: dict[str, set[str]] = defaultdict(set)
+    for member in interfaces:
+        if member.pci and member.up and member.master in named and named[member.master].kind is InterfaceKind.BOND:
+            found[member.master].add(member.pci)
+    above: dict[str | None, list[str]] = defaultdict(list)
+    for interface in interfaces if found else ():
+        above[interface.name] += [interface.master] if interface.master else []
+        above[interface.parent] += [interface.name] if interface.kind in _ON_A_PARENT else []
+    reached = list(found)
+    for name in reached:  # grows as it goes
+        for high in above[name]:
+            if high not in found:
+                found[high] = found[name]
+                reached.append(high)
+    return dict(found)
+
+
 def interfaces_of_ports(host: Host) -> list[Interface | None]:
     """Return each RDMA port's own interface: as named, else by its GIDs, else the only one on its PCI function."""
     named = {interface.name: interface for interface in host.interfaces}

@@ -24,7 +24,8 @@ def layout_key(host: Host) -> Hashable:
         ),
         tuple((gpu.index, gpu.pci, gpu.sm, gpu.gcn, gpu.gdr, gpu.links) for gpu in host.gpus),
         tuple(
-            (i.name, i.kind, i.up, i.speed_mbps, i.pci, i.parent, i.numa, _said(i.declared)) for i in host.interfaces
+            (i.name, i.kind, i.up, i.speed_mbps, i.pci, i.parent, i.master, i.numa, _said(i.declared))
+            for i in host.interfaces
         ),
         tuple(
             (

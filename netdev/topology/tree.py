@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
 from netdev.discovery.pci import NIC_CLASSES
-from netdev.discovery.stacking import interfaces_of_ports
+from netdev.discovery.stacking import functions_under, interfaces_of_ports
 from netdev.model.host import Cpu, Host, Interface, PciFunction, RdmaPort, UbPort
 from netdev.topology.nodes import CpuNode, GpuNode, NetNode, Node, NodeKind
 
@@ -76,12 +76,27 @@ class _Grower:
             nets.append((_as_declared(net, port), port.numa))
         has_rdma = any(net.up for net, _ in nets)
         others: list[Interface | UbPort] = [interface for interface in host.interfaces if interface.name not in taken]
+        spread = self._spread_over_cards()
         for device in (*others, *host.ub_ports):
             name = device.name if isinstance(device, Interface) else device.device
-            net = NetNode(name, device, self.functions.get(device.pci))
+            net = NetNode(name, device, None if name in spread else self.functions.get(device.pci))
             net.used = net.up and (isinstance(device, UbPort) or not (has_rdma or device.kind == "loopback"))
-            nets.append((_as_declared(net, device), device.numa) if isinstance(device, Interface) else (net, None))
+            if isinstance(device, Interface):
+                nets.append((_as_declared(net, device), spread.get(name, device.numa)))
+            else:
+                nets.append((net, None))
         return nets
+
+    def _spread_over_cards(self) -> dict[str, int | None]:
+        """A bond of several cards is near no switch. Return each such, with its NUMA node if the cards have one."""
+        spread = {}
+        for name, keys in functions_under(self.host.interfaces).items():
+            functions = [self.functions[key] for key in keys if key in self.functions]
+            cards = [self.functions.get(function.physical_function, function) for function in functions]
+            if len(set(map(self._card_identity, cards))) > 1:
+                nodes = {card.numa for card in cards}
+                spread[name] = nodes.pop() if len(nodes) == 1 else None
+        return spread
 
     def _hang(self, node: Node, function: PciFunction) -> None:
         """Put a node under its switch, and that under its own, climbing two bridges a step as NCCL does."""
@@ -118,14 +133,17 @@ class _Grower:
     def _card(self, function: PciFunction) -> Node:
         """The functions of a card, and their virtual functions, share its one link."""
         function = self.functions.get(function.physical_function, function)
-        parent = self.functions.get(function.parent)
-        identity: Hashable = (function.parent, function.address[:-5])  # a port leads to one card
-        if parent is None or parent.role == "switch":
-            identity = (function.parent, function.address[:-2], function.numa, *_fastest(function))
+        identity = self._card_identity(function)
         if identity not in self.cards:
             self.cards[identity] = Node(NodeKind.NIC, function.key, function)
             self._hang(self.cards[identity], function)
         return self.cards[identity]
+
+    def _card_identity(self, function: PciFunction) -> Hashable:
+        parent = self.functions.get(function.parent)
+        if parent is None or parent.role == "switch":
+            return function.parent, function.address[:-2], function.numa, *_fastest(function)
+        return function.parent, function.address[:-5]  # a port leads to one card
 
     def _root(self, nets: list[tuple[NetNode, int | None]]) -> None:
         """Hang the top nodes under their CPUs. An unknown NUMA node is a CPU of its own, unless there is only one."""
