@@ -9,6 +9,7 @@ import click
 from netdev.cli.options import json_option
 from netdev.cli.output import print_json, warn
 from netdev.cli.plan import plan_options
+from netdev.cli.snapshot import host_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.exports.api import export
@@ -21,22 +22,28 @@ local_rank_option = click.option(
 
 @click.command()
 @click.argument("frameworks", metavar="FRAMEWORK...", nargs=-1, required=True)
+@host_option
 @local_rank_option
 @plan_options
 @json_option
 def command(
-    frameworks: tuple[str, ...], local_rank: int | None, sources: tuple[Path, ...], as_json: bool, **options: Any
+    frameworks: tuple[str, ...],
+    name: str | None,
+    local_rank: int | None,
+    sources: tuple[Path, ...],
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Print the plan as shell exports for the first host.
+    """Print the plan as shell exports for one host.
 
     FRAMEWORK is nccl, rccl, hccl, gloo, ucx, nixl, nvshmem, libfabric, mooncake, sglang, vllm, or a plugin's.
     """
     wishes = wishes_of(**options)
     hosts = hosts_from(sources, wishes.config)
-    exports = export(frameworks, hosts, wishes, local_rank, Launch() if sources else read_launch(os.environ))
+    exports = export(frameworks, hosts, wishes, local_rank, Launch() if sources else read_launch(os.environ), name)
     for warning in exports.warnings:
         warn(warning)
     if as_json:
         print_json(exports.variables)
     else:
-        click.echo(exports.as_shell({**hosts[0].env, **os.environ}), color=True)  # or click would strip escapes
+        click.echo(exports.as_shell({**exports.host.env, **os.environ}), color=True)  # or click would strip escapes

@@ -10,6 +10,7 @@ import click
 from netdev.cli.env import local_rank_option
 from netdev.cli.output import printable, warn
 from netdev.cli.plan import plan_options
+from netdev.cli.snapshot import host_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.exports.api import export
@@ -20,6 +21,7 @@ from netdev.planning.launch import bind_to, read_launch
 @click.option("--framework", "-f", "frameworks", multiple=True, metavar="NAME", help="Set only this one's variables.")
 @click.option("--keep", is_flag=True, help="Leave variables that are already set as they are.")
 @click.option("--bind", is_flag=True, help="Run on the CPUs near the rank's GPU.")
+@host_option
 @local_rank_option
 @plan_options
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -27,6 +29,7 @@ def command(
     frameworks: tuple[str, ...],
     keep: bool,
     bind: bool,
+    name: str | None,
     local_rank: int | None,
     sources: tuple[Path, ...],
     arguments: tuple[str, ...],
@@ -39,7 +42,7 @@ def command(
     """
     wishes = wishes_of(**options)
     exports = export(
-        frameworks or None, hosts_from(sources, wishes.config), wishes, local_rank, read_launch(os.environ)
+        frameworks or None, hosts_from(sources, wishes.config), wishes, local_rank, read_launch(os.environ), name
     )
     environment, changes = exports.applied_to(os.environ, keep=keep)
     unbound = bind_to(exports.rank.cpus if exports.rank else None) if bind else None

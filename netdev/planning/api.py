@@ -144,7 +144,8 @@ def as_rank(wishes: Wishes, host: Host, rank: int, local: int) -> Wishes:
     if not wishes.config.devices:
         return replace(wishes, first_rank=rank - local)
     survey = Survey(host)
-    near = (pin for pin in wishes.config.devices if abs(pin.rank - rank) < MAX_RANKS_PER_HOST)
+    count = wishes.ranks or len(visible_gpus(host)) or 1
+    near = (pin for pin in wishes.config.devices if 0 <= pin.rank - (rank - local) < count)
     return replace(wishes, first_rank=rank - local, config=replace(wishes.config, devices=tuple(filter(applies, near))))
 
 

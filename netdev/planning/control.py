@@ -1,14 +1,14 @@
 """The control address: where a host's ranks listen and meet. Never the hostname's address, never a resolver's route."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from netdev.model.errors import PlanError
 from netdev.model.key import Address
 from netdev.planning.addresses import Network, address_of, network_order
-from netdev.planning.nics import Survey
-from netdev.planning.reach import Terminal, find_rails, reaches, sends_to
+from netdev.planning.nics import Nic, Survey
+from netdev.planning.reach import Terminal, find_rails, only_seem_neighbours, reaches, sends_to
 from netdev.planning.routing import Hop
 from netdev.planning.values import Control
 from netdev.planning.wording import listed
@@ -64,6 +64,10 @@ def _distinct(terminals: Sequence[Terminal]) -> bool:
     return len({terminal.end.addr for terminal in terminals}) == len(terminals)
 
 
+def _can_meet(neighbours: Sequence[Terminal]) -> bool:
+    return _distinct(neighbours) and not any(only_seem_neighbours(neighbours[0], other) for other in neighbours)
+
+
 def _shared_subnet(rows: list[list[Terminal]]) -> list[Pick]:
     on: dict[Network, dict[Survey, tuple[int, Terminal]]] = defaultdict(dict)
     for row in rows:
@@ -73,7 +77,7 @@ def _shared_subnet(rows: list[list[Terminal]]) -> list[Pick]:
     shared = [
         (sum(place for place, _ in members.values()), network_order(subnet), subnet)
         for subnet, members in on.items()
-        if len(members) == len(rows) and _distinct([terminal for _, terminal in members.values()])
+        if len(members) == len(rows) and _can_meet([terminal for _, terminal in members.values()])
     ]
     if not shared:
         return []
@@ -113,7 +117,7 @@ def _towards(survey: Survey, peer: Address) -> Pick:
     for terminal in own:
         if sends_to(terminal, bare):
             return Pick(terminal, f"a policy rule routes from it to {bare}")
-    raise PlanError(f"{survey.host.hostname} has no route to the peer {bare}")
+    raise PlanError(f"{survey.name} has no route to the peer {bare}")
 
 
 def _source(own: list[Terminal], hop: Hop, peer: Address) -> Terminal | None:
@@ -128,12 +132,86 @@ def _source(own: list[Terminal], hop: Hop, peer: Address) -> Terminal | None:
     return min(fitting, key=fit, default=None)
 
 
+def _exchange_packets(one: Terminal, other: Terminal) -> bool:
+    """Looser than ``reaches``: for meeting, it does not matter which interface a packet leaves by."""
+    ours, theirs = one.end.addr, other.end.addr
+    if not ours or not theirs or ours.version != theirs.version or ours.is_loopback or theirs.is_loopback:
+        return False
+    routed = one.survey.router.lookup(theirs, ours) and other.survey.router.lookup(ours, theirs)
+    return bool(routed) and not only_seem_neighbours(one, other)
+
+
+def _largest_group(terminals: Sequence[Terminal]) -> list[Terminal]:
+    rails = dict.fromkeys(find_rails(terminals).values())
+    return max((rail.members for rail in rails), key=lambda row: (len(row), not row[0].nic.last_resort), default=[])
+
+
+def unjoined(picks: Sequence[Pick]) -> tuple[list[Terminal], str]:
+    """Return the control addresses that no route joins to those of most hosts, and a sentence that says so."""
+    known = [pick.terminal for pick in picks if pick.terminal and pick.terminal.is_routed]
+    if all(_exchange_packets(known[0], other) for other in known[1:]):
+        return [], ""
+    usual = _largest_group(known)[0]
+    apart = [other for other in known if other is not usual and not _exchange_packets(usual, other)]
+    first, *others = (f"{item.survey.name} ({item.end.addr})" for item in (usual, *apart))
+    return apart, f"no route joins the control addresses of {first} and {listed(others)}"
+
+
+def off_management(offers: dict[Survey, list[Terminal]]) -> dict[Survey, str]:
+    """Return the hosts that lack the network of most hosts' default routes, each with the evidence."""
+    firsts = {survey: min(row, key=_merit) for survey, row in offers.items() if row and survey.addresses_known}
+    managed = {
+        survey: first
+        for survey, first in firsts.items()
+        if first.is_routed and not first.nic.last_resort and first.nic.name in survey.router.default_interfaces
+    }
+    group = _largest_group([*managed.values()]) if len(managed) < len(firsts) else []
+    if not group or 2 * len(group) < len(firsts):
+        return {}
+    usual, found = group[0], {}
+    for survey in (survey for survey in firsts if survey not in managed):
+        if lost := _counterpart(survey, usual):
+            found[survey] = f"{lost.name} {lost.why_unusable}"
+        # Where only half have it, it may as well be a head node's way to the outside.
+        elif 2 * len(group) > len(firsts) and not any(reaches(usual, item) for item in offers[survey]):
+            found[survey] = f"no interface reaches {usual.end.subnet}"
+    return found
+
+
+def _counterpart(survey: Survey, usual: Terminal) -> Nic | None:
+    """Return an unusable interface that was meant for the job that ``usual`` does on another host."""
+    defaults = {route.interface for route in survey.host.routes if route.to.endswith("/0") and not route.table}
+    for nic in survey.interfaces.values():
+        same_slot = nic.pci is not None and nic.pci == usual.nic.pci and not (nic.interface and nic.interface.master)
+        if nic.flaw and (same_slot or nic.name in defaults or nic.endpoints[0].subnet == usual.end.subnet):
+            return nic
+    return None
+
+
+def detours(picks: Sequence[Pick], offers: dict[Survey, list[Terminal]]) -> Iterator[str]:
+    """Say where a fault of some hosts has moved the others' control addresses off their default routes."""
+    taken = [pick.terminal for pick in picks if pick.terminal]
+    moved = [
+        (first, item)
+        for item in taken
+        if item.nic.name not in item.survey.router.default_interfaces and offers[item.survey]
+        if (first := min(offers[item.survey], key=_merit)).nic.name in item.survey.router.default_interfaces
+    ]
+    if not moved:
+        return
+    start = f"the hosts meet on {moved[0][1].nic.name}, not {moved[0][0].nic.name}"
+    holders = Counter(first.end.addr for first, _ in moved)
+    if lacking := off_management(offers):
+        yield f"{start}: {listed(f'on {survey.name} {why}' for survey, why in lacking.items())}"
+    elif 1 < len(holders) < len(moved):  # one address on all is a NAT
+        clashing = listed(first.survey.name for first, _ in moved if holders[first.end.addr] > 1)
+        yield f"{start}, where {clashing} have the same address"
+
+
 def doubts(picks: Sequence[Pick]) -> Iterator[str]:
     """Say where the hosts' control addresses are known not to work together."""
-    known = [pick.terminal for pick in picks if pick.terminal and pick.terminal.is_routed]
-    if apart := [other for other in known[1:] if not reaches(known[0], other)]:
-        hosts = listed(f"{item.survey.host.hostname} ({item.end.addr})" for item in apart)
-        first = f"{known[0].survey.host.hostname} ({known[0].end.addr})"
-        yield f"no route joins the control addresses of {first} and {hosts}"
-    elif not _distinct(known):
+    apart, message = unjoined(picks)
+    if apart:
+        yield message
+    elif not _distinct([pick.terminal for pick in picks if pick.terminal and pick.terminal.is_routed]):
         yield "some hosts have the same control address; netdev doctor names them"

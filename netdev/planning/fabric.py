@@ -43,7 +43,7 @@ class Pool:
 
     @property
     def hostname(self) -> str:
-        return self.survey.host.hostname
+        return self.survey.name
 
     def on(self, fabric: Fabric) -> list[Nic]:
         return [nic for nic in self.offers if nic.fabric is fabric]
@@ -62,10 +62,10 @@ def _why_none_pass(survey: Survey, nic_filter: NicFilter, matched: list[Nic]) ->
     start = f"the NIC filter {nic_filter.text!r} matches"
     if matched:
         reasons = listed(f"{nic.label} {nic.why_unusable}" for nic in matched)
-        return f"{start} no usable NIC of {survey.host.hostname}: {reasons}"
+        return f"{start} no usable NIC of {survey.name}: {reasons}"
     first = nic_filter.entries[0]
     hint = "" if nic_filter.exclude or first.network else f"; {nearest(first.name, (nic.name for nic in survey.nics))}"
-    return f"{start} no NIC of {survey.host.hostname}, which has {listed((nic.label for nic in survey.nics), 16)}{hint}"
+    return f"{start} no NIC of {survey.name}, which has {listed((nic.label for nic in survey.nics), 16)}{hint}"
 
 
 class Wiring:
@@ -265,12 +265,20 @@ def _keep_whole_rails(wiring: Wiring, pools: list[Pool]) -> list[str]:
     if all(len(members) < len(pools) for members in users.values()):
         return []
     missing, warnings = {}, []
+    culprits: set[Pool] = set()
     for rail, members in users.items():
         if 2 * len(members) > len(pools) > len(members):
             missing[rail] = listed(pool.hostname for pool in pools if pool not in members)
-            warnings.append(f"no host uses the rail of {network_text(rail.members[0])}: {missing[rail]} cannot")
+            culprits.update(pool for pool in pools if pool not in members)
+            warnings.append(f"no host uses the rail of {rail.text}: {missing[rail]} cannot")
         elif len(members) < len(pools):
             missing[rail] = counted(len(pools) - len(members), "host")
+    if culprits and len(pools) - len(culprits) > 1:
+        whole, names = len(users) - len(missing), listed(pool.hostname for pool in pools if pool in culprits)
+        warnings.append(
+            f"all ranks share {whole} of {whole + len(warnings)} rails; without {names}, "
+            f"the other {len(pools) - len(culprits)} hosts would have them all"
+        )
     for pool in pools:
         pool.keep(
             lambda terminal: wiring.rails[terminal] not in missing,
@@ -281,8 +289,8 @@ def _keep_whole_rails(wiring: Wiring, pools: list[Pool]) -> list[str]:
     return warnings
 
 
-def keep_reaching(pool: Pool, peer: Address) -> None:
-    """For one host: if the peer's address is on a rail, keep the ports that reach it, each at such a GID.
+def keep_reaching(pool: Pool, peer: Address, *, keep_rails: bool) -> list[str]:
+    """For one host: if the peer's address is on a rail, take the GIDs that reach it, and warn of the ports dropped.
 
     A peer behind the default route's interface is a management address, and says nothing of the rails.
     """
@@ -296,10 +304,17 @@ def keep_reaching(pool: Pool, peer: Address) -> None:
         terminal.nic: other for terminal in pool.candidates if terminal.is_routed and (other := reaching(terminal))
     }
     defaults = pool.survey.router.default_interfaces
-    if any(terminal.end.interface not in defaults for terminal in found.values()):
-        pool.keep(lambda terminal: terminal.nic in found, lambda _: f"has no route to the peer {bare}")
+    dropped = []
+    if not keep_rails and any(terminal.end.interface not in defaults for terminal in found.values()):
+        dropped = pool.keep(lambda terminal: terminal.nic in found, lambda _: f"has no route to the peer {bare}")
         pool.spare = [terminal for terminal in pool.spare if sends_to(terminal, bare)]
     pool.candidates = [found.get(terminal.nic, terminal) for terminal in pool.candidates]
+    if not dropped:
+        return []
+    return [
+        f"the peer {bare} is on a rail, so only {listed(item.nic.label for item in pool.candidates)} is used, and not "
+        f"{listed(item.nic.label for item in dropped)}; name the peer by a management address to keep every rail"
+    ]
 
 
 def rail_name(terminal: Terminal) -> tuple[object, ...]:

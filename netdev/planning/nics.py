@@ -70,6 +70,7 @@ class Nic(Struct, frozen=True, kw_only=True, eq=False, gc=False):
     pci: str | None = None
     interface: Interface | None = None  # itself, or the one of an RDMA port
     rdma: RdmaPort | None = None
+    carrier: RdmaPort | None = None  # the InfiniBand port under an IPoIB interface
     part: Interface | RdmaPort | UbPort  # the hardware that carries it, which has a place in the topology
     wire: str  # the same for all that share a cable, such as an interface and its VLANs
     endpoints: tuple[Endpoint, ...] = ()
@@ -93,8 +94,9 @@ class Nic(Struct, frozen=True, kw_only=True, eq=False, gc=False):
 class Survey:
     """A host with its addresses parsed and its NICs judged. ``family`` is the IP version to prefer."""
 
-    def __init__(self, host: Host, family: int = 4) -> None:
+    def __init__(self, host: Host, family: int = 4, name: str | None = None) -> None:
         self.host, self.family = host, family
+        self.name = name or host.hostname  # in messages
         self._interfaces = {interface.name: interface for interface in host.interfaces}
         self._members: dict[str, list[Interface]] = {}
         for interface in host.interfaces:
@@ -108,7 +110,10 @@ class Survey:
             )
             self.ports = [*map(self._rdma_port, host.rdma_ports), *self._ub_ports()]
         except InvalidArgument as error:
-            raise InputError(f"host {host.hostname}: {error}") from error
+            raise InputError(f"host {self.name}: {error}") from error
+        self._carriers = {
+            nic.interface.name: nic.rdma for nic in self.ports if nic.interface and nic.fabric is Fabric.INFINIBAND
+        }
         self.interfaces = {name: self._interface(interface) for name, interface in self._interfaces.items()}
         self.nics = [*self.ports, *self.interfaces.values()]
 
@@ -123,14 +128,15 @@ class Survey:
         elif not endpoints and self.addresses_known and interface.declared is None:
             flaw, why = Flaw.NO_ADDRESS, "has no address"
         endpoints.sort(key=self.preference)
-        physical = self._under(interface)
+        *layers, physical = self._stack(interface)
         return Nic(
             name=name,
             fabric=Fabric.TCP,
             speed_mbps=self._speed(interface),
             pci=interface.pci or physical.pci,
             interface=interface,
-            part=physical,
+            carrier=self._carriers.get(physical.name),
+            part=next((layer for layer in layers if layer.kind is InterfaceKind.BOND), physical),
             wire=physical.name,
             endpoints=tuple(endpoints) or (Endpoint(interface=name),),
             flaw=flaw,
@@ -159,10 +165,6 @@ class Survey:
             members = (member for member in self._members.get(below.name, ()) if member.kind is not InterfaceKind.VETH)
             stacked = below.parent if below.kind is not InterfaceKind.VETH else None
             below = self._interfaces.get(stacked) if stacked else next(members, None)
-
-    def _under(self, interface: Interface) -> Interface:
-        *_, physical = self._stack(interface)
-        return physical
 
     def _speed(self, interface: Interface | None) -> int | None:
         for layer in self._stack(interface) if interface else ():

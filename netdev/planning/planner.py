@@ -6,20 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from netdev.config.values import Config, PinnedDevice
+from netdev.discovery.sources import host_names
 from netdev.model.enums import Protocol
 from netdev.model.errors import PlanError
 from netdev.model.host import Gpu, Host
 from netdev.model.key import Address
 from netdev.planning import fabric as fabrics
 from netdev.planning.addresses import address_of
-from netdev.planning.control import Pick, choose_controls, doubts
+from netdev.planning.alignment import crossings
+from netdev.planning.control import Pick, choose_controls, detours, doubts
 from netdev.planning.fabric import Pool, Selection
 from netdev.planning.filters import NicFilter
 from netdev.planning.layout import Layout, Outcome, Seat
 from netdev.planning.nics import Fabric, Survey
 from netdev.planning.reach import Segment, Terminal, sends_to
 from netdev.planning.values import Choice, Device, HostPlan, Plan, Rejection
-from netdev.planning.wording import listed
+from netdev.planning.wording import listed, ranks_text
 from netdev.topology import layout_key
 
 MOST_PATTERNS = 8  # of rails by local rank, that hosts of other layouts are tried against
@@ -33,26 +35,35 @@ class Wishes:
     nic_filter: NicFilter | None = None
     peer: Address | None = None
     peer_is_root: bool = False  # it only tells where the job meets, and nothing of the rails
+    keep_rails: bool = False  # the peer steers GIDs, but ports that miss it stay: a job has other peers too
     ranks: int | None = None
     require_rdma: bool = False
     first_rank: int = 0
     # For a host of a running job: each of its ranks, with its physical GPU. It replaces ranks and first_rank.
     placement: Callable[[Host], Sequence[tuple[int, int | None]]] | None = None
 
-    def pool(self, host: Host) -> Pool:
-        return Pool.of(Survey(host, self.peer.version if self.peer else 4), self.nic_filter)
+    def pool(self, host: Host, name: str | None = None) -> Pool:
+        return Pool.of(Survey(host, self.peer.version if self.peer else 4, name), self.nic_filter)
+
+    def pools(self, hosts: Sequence[Host]) -> list[Pool]:
+        return list(map(self.pool, hosts, host_names(hosts)))
 
 
 def make_plan(hosts: Sequence[Host], wishes: Wishes) -> Plan:
-    pools = [wishes.pool(host) for host in hosts]
+    pools = wishes.pools(hosts)
     selection, controls = select_fabric(pools, wishes)
     if selection.fabric is Fabric.TCP and wishes.require_rdma:
         raise PlanError(f"RDMA is required, but {selection.why}")
     warnings = [*selection.warnings, *_check_joined(selection), *_unmatched(pools, wishes.nic_filter)]
     warnings += [*fabrics.narrow(selection), *doubts(controls)]
     if len(pools) == 1 and wishes.peer and not wishes.peer_is_root and selection.fabric is Fabric.ROCE:
-        fabrics.keep_reaching(pools[0], wishes.peer)
+        warnings += fabrics.keep_reaching(pools[0], wishes.peer, keep_rails=wishes.keep_rails)
+    if len(pools) > 1 and wishes.peer is None:
+        over_tcp = selection.fabric is Fabric.TCP
+        offers = {pool.survey: control_offers(pool, wishes.nic_filter, over_tcp=over_tcp) for pool in pools}
+        warnings += detours(controls, offers)
     plans = assign(selection, controls, wishes)
+    warnings += [*crossings(selection, plans), *_idle_pins(wishes.config, plans)]
     return Plan(
         fabric=selection.fabric,
         why=selection.why,
@@ -104,6 +115,12 @@ def _unmatched(pools: list[Pool], nic_filter: NicFilter | None) -> Iterator[str]
         offered = (terminal for pool in pools for terminals in pool.offers.values() for terminal in terminals)
         if nic_filter and not any(nic_filter.hits(entry, item.survey, item.nic, item.end) for item in offered):
             yield f"{entry.text!r} in the NIC filter matches no usable NIC"
+
+
+def _idle_pins(config: Config, plans: list[HostPlan]) -> Iterator[str]:
+    planned = {choice.rank for plan in plans for choice in plan.ranks}
+    if idle := {pin.rank for pin in config.devices} - planned:
+        yield f"the configuration's pins for {ranks_text(idle)} are not used: the plan has {ranks_text(planned)}"
 
 
 def visible_gpus(host: Host) -> list[Gpu]:
@@ -186,7 +203,7 @@ def find_pinned(survey: Survey, pin: PinnedDevice) -> Terminal:
         raise PlanError(f"{start}, which fits {listed(item.nic.label for item in usable)}; add %NAME to the address")
     if found:
         raise PlanError(f"{start}, but {listed(f'{nic.label} {nic.why_unusable}' for nic in found)}")
-    raise PlanError(f"{start}, and {survey.host.hostname} has no such device")
+    raise PlanError(f"{start}, and {survey.name} has no such device")
 
 
 def assign(selection: Selection, controls: list[Pick], wishes: Wishes) -> list[HostPlan]:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from netdev.model.host import RdmaPort
 from netdev.model.key import Address
-from netdev.planning.addresses import network_order
+from netdev.planning.addresses import address_of, network_order
 from netdev.planning.nics import Endpoint, Fabric, Nic, Survey
+from netdev.planning.wording import listed
 
 T = TypeVar("T", bound=Hashable)
 _FULL_MEMBER = 0x8000  # the top bit of a partition key
@@ -41,9 +43,20 @@ class Segment(NamedTuple):
         port: RdmaPort | None = terminal.nic.rdma
         if port is None or terminal.nic.fabric is not Fabric.INFINIBAND:
             return cls(port.fabric if port else None)
-        prefix = None if terminal.end.addr is None else int(terminal.end.addr) >> 64
+        return cls._infiniband(port, terminal.end.addr)
+
+    @classmethod
+    def under(cls, terminal: Terminal) -> "Segment":
+        """Return what bounds a NIC's own subnet: for IPoIB, its port's fabric. Only a router leads out of that."""
+        port = terminal.nic.carrier
+        if port is None:
+            return cls.of(terminal)
+        return cls._infiniband(port, address_of(port.gids[0].gid) if port.gids else None)
+
+    @classmethod
+    def _infiniband(cls, port: RdmaPort, gid: Address | None) -> "Segment":
         partitions = frozenset(key for key in port.pkeys if key % _FULL_MEMBER)
-        return cls(port.fabric, prefix, port.sm_lid or None, partitions)
+        return cls(port.fabric, None if gid is None else int(gid) >> 64, port.sm_lid or None, partitions)
 
     def joins(self, other: "Segment") -> bool:
         if any(None not in pair and pair[0] != pair[1] for pair in zip(self[:3], other[:3], strict=True)):
@@ -76,6 +89,13 @@ def sends_to(terminal: Terminal, peer: Address) -> bool:
     return any(hop.interface == end.interface and not (hop.via and end.roce_v1) for hop in hops)
 
 
+def only_seem_neighbours(one: Terminal, other: Terminal) -> bool:
+    """Say whether two IPoIB interfaces have one IP subnet, but lie on different fabrics."""
+    if not (one.nic.carrier and other.nic.carrier and one.end.subnet and other.end.addr):
+        return False
+    return other.end.addr in one.end.subnet and not Segment.under(one).joins(Segment.under(other))
+
+
 def reaches(one: Terminal, other: Terminal) -> bool:
     """Say whether two NICs of different hosts reach each other. What is not known does not tell them apart."""
     if one.nic.fabric is not other.nic.fabric or not Segment.of(one).joins(Segment.of(other)):
@@ -87,6 +107,7 @@ def reaches(one: Terminal, other: Terminal) -> bool:
     return (
         one.end.roce_v1 == other.end.roce_v1
         and not one.end.addr.is_loopback
+        and not only_seem_neighbours(one, other)
         and sends_to(one, other.end.addr)
         and sends_to(other, one.end.addr)
     )
@@ -98,6 +119,23 @@ class Rail:
     def __init__(self, members: list[Terminal]) -> None:
         self.members = members
         self.hosts = {member.survey for member in members}
+
+    @cached_property
+    def is_routed(self) -> bool:
+        """Whether it spans subnets, so that none of them names it."""
+        return len({member.end.subnet for member in self.members} - {None}) > 1
+
+    @cached_property
+    def text(self) -> str:
+        """Its name in a message: its subnet or segment, or else the route that joins its subnets."""
+        if not self.is_routed:
+            return network_text(self.members[0])
+        first, *others = (member for member in self.members if member.is_routed)
+        far = [other.end.addr for other in others if other.end.addr and other.end.subnet != first.end.subnet]
+        for hop in first.survey.router.lookup(far[0], first.end.addr, first.end.interface):
+            if hop.to.prefixlen and all(addr in hop.to for addr in (*far, first.end.addr) if addr):
+                return str(hop.to)
+        return listed((member.end.subnet for member in (first, *others)), 2)
 
 
 def find_rails(terminals: Sequence[Terminal]) -> dict[Terminal, Rail]:
@@ -145,7 +183,7 @@ def _likely_pairs(terminals: Sequence[Terminal]) -> Iterator[tuple[list[Terminal
         alike[Segment.of(terminal), terminal.is_routed].append(terminal)
     routed = [terminal for terminal in terminals if terminal.is_routed]
     by_route = _by_route(routed)
-    segments = list(dict.fromkeys(segment for segment, _ in alike))
+    segments = list(dict.fromkeys([key[0] for key in alike] + [key[0] for key in by_route]))
     joined = {segment: [other for other in segments if segment.joins(other)] for segment in segments}
     for (segment, is_routed), senders in alike.items():
         for other in joined[segment]:
@@ -169,11 +207,13 @@ def _by_route(terminals: list[Terminal]) -> dict[tuple[Segment, bool, _Prefix, _
     for terminal, networks in towards.items():
         addr, segment = terminal.end.addr, Segment.of(terminal)
         assert addr is not None
+        own = network_order(terminal.end.subnet) if terminal.nic.carrier and terminal.end.subnet else None
         for version, bits in (size for size in sizes if size[0] == addr.version):
             spare = addr.max_prefixlen - bits
             within = version, int(addr) >> spare << spare, bits
             for network in networks if within in known else ():
-                filed[segment, terminal.end.roce_v1, network, within].append(terminal)
+                bound = Segment.under(terminal) if own in (network, within) else segment
+                filed[bound, terminal.end.roce_v1, network, within].append(terminal)
     return filed
 
 

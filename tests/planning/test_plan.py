@@ -217,6 +217,7 @@ def test_a_port_with_only_link_local_gids_serves_only_when_all_are_so():
 
 def test_a_peer_on_a_rail_binds_the_choice_and_a_management_address_does_not():
     assert nics(roce(), peer="10.2.0.9") == ["mlx5_1", "mlx5_1"]
+    assert "only mlx5_1:1 is used, and not mlx5_0:1" in netdev.plan(roce().host, peer="10.2.0.9").warnings[0]
     assert nics(roce(), peer="10.0.0.9") == nics(roce(), peer="192.0.2.9") == ["mlx5_0", "mlx5_1"]
 
 

@@ -42,7 +42,7 @@ def examine(hosts: Sequence[Host], wishes: Wishes) -> Report:
     unknown: dict[str, list[str]] = {}
     for site in checkup.sites:
         for fact in _unknown(site):
-            unknown.setdefault(fact, []).append(site.host.hostname)
+            unknown.setdefault(fact, []).append(site.survey.name)
     lines = tuple(f"{fact} ({listed(names)})" for fact, names in unknown.items())
     return Report(findings=merged(findings), unknown=lines, skipped=tuple(skipped))
 

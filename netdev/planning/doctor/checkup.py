@@ -10,7 +10,7 @@ from functools import cached_property
 
 from netdev.model.host import Host, PciFunction
 from netdev.planning import fabric as fabrics
-from netdev.planning.control import choose_controls
+from netdev.planning.control import Pick, choose_controls
 from netdev.planning.doctor.findings import Finding, Severity
 from netdev.planning.fabric import Pool, Selection, Wiring
 from netdev.planning.nics import Fabric, Nic, Survey
@@ -28,6 +28,7 @@ class Site:
     plan: HostPlan
     meant: list[Terminal]  # the NICs of its fabric and speed class, whether or not they reach anyone
     topology: Topology  # of a host of the same layout
+    control: Pick
 
     @property
     def survey(self) -> Survey:
@@ -61,7 +62,7 @@ class Site:
     def finding(self, code: str, severity: Severity, nics: Sequence[Nic] | str, message: str, fix: str) -> Finding:
         device = nics if isinstance(nics, str) else ", ".join(dict.fromkeys(nic.name for nic in nics))
         return Finding(
-            code=code, severity=severity, host=self.host.hostname, device=device or None, message=message, fix=fix
+            code=code, severity=severity, host=self.survey.name, device=device or None, message=message, fix=fix
         )
 
 
@@ -76,7 +77,7 @@ class Checkup:
 
     def __init__(self, hosts: Sequence[Host], wishes: Wishes) -> None:
         self.hosts = tuple(hosts)
-        pools = [wishes.pool(host) for host in hosts]
+        pools = wishes.pools(hosts)
         self.stranded = {pool for pool in pools if all(nic.is_loopback for nic in pool.offers)}
         self.fabric = _main_fabric([pool for pool in pools if pool not in self.stranded])
         self.members = [pool for pool in pools if pool.on(self.fabric) and pool not in self.stranded]
@@ -105,13 +106,13 @@ class Checkup:
             controls = choose_controls(offers, wishes.peer)
         fabrics.narrow(selection, whole_rails=False)
         plans = assign(selection, controls, wishes)
-        for (pool, terminals), plan in zip(selection.wiring.terminals.items(), plans, strict=True):
+        for (pool, terminals), plan, control in zip(selection.wiring.terminals.items(), plans, controls, strict=True):
             speed = fabrics.main_speed([terminal.nic for terminal in terminals])
             meant = [terminal for terminal in terminals if terminal.nic.counted_mbps == speed]
             key = layout_key(plan.host)
             if key not in self._topologies:
                 self._topologies[key] = Topology(plan.host, wishes.config)
-            self.sites.append(Site(pool, plan, meant, self._topologies[key]))
+            self.sites.append(Site(pool, plan, meant, self._topologies[key], control))
         return selection.wiring
 
 

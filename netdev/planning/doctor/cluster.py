@@ -5,13 +5,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from netdev.model.key import Address
+from netdev.planning.control import off_management, unjoined
 from netdev.planning.doctor.checkup import Checkup, Site
 from netdev.planning.doctor.findings import Finding, Severity
 from netdev.planning.nics import Fabric, Nic
-from netdev.planning.reach import Rail, Terminal, network_text
+from netdev.planning.reach import Rail, Terminal, network_text, sends_to
 from netdev.planning.wording import counted, listed, speed_text
 
 T = TypeVar("T")
+_MOST_GAPS = 4
 
 
 def _members(checkup: Checkup) -> list[Site]:
@@ -32,7 +34,8 @@ def transport_mismatch(checkup: Checkup) -> Iterator[Finding]:
                 Severity.ERROR,
                 "",
                 f"has {fabric}, which {counted(len(lacking), 'host')} cannot use; ranks that choose alone would hang",
-                "leave the host out of the job, or set its variables from a plan of all hosts (netdev env --from)",
+                "leave the host out of the job, or set its variables from a plan of all hosts "
+                "(netdev env --from HOSTS --host NAME)",
             )
         return
     for site in lacking:
@@ -44,7 +47,7 @@ def transport_mismatch(checkup: Checkup) -> Iterator[Finding]:
             ports,
             f"cannot use {fabric}, as {counted(len(having), 'other host')} can: {reasons}",
             f"repair its {fabric} ports (driver, /dev/infiniband, cables) or leave it out; until then all hosts must "
-            "fall back together, as netdev env --from makes them",
+            "fall back together, as netdev env --from HOSTS --host NAME makes them",
         )
 
 
@@ -82,13 +85,58 @@ def _is_explained(site: Site, stray: list[Terminal], sites: list[Site]) -> bool:
 def _rail_finding(site: Site, stray: list[Terminal], missed: list[Rail], span: int, hosts: int) -> Finding:
     where = listed(f"{terminal.nic.label} ({network_text(terminal)})" for terminal in stray)
     reach = "no other host" if span == 1 else f"only {span - 1} of the {hosts - 1} other hosts"
-    others = listed(network_text(rail.members[0]) for rail in missed)
+    others = listed(rail.text for rail in missed)
+    nics = [terminal.nic for terminal in stray]
+    if gaps := [gap for terminal in stray[:_MOST_GAPS] if (gap := _missing_route(terminal, missed))]:
+        message = f"{where} can reach {reach}: {listed(evidence for evidence, _ in gaps)}"
+        return site.finding("rail-mismatch", Severity.ERROR, nics, message, "; ".join(fix for _, fix in gaps))
     if stray[0].is_routed:
         fix = f"give {stray[0].end.interface} an address on the other hosts' rail, or add routes both ways through it"
     else:
         fix = "cable it to the other hosts' fabric, or have the subnet manager make it a full member of their partition"
     message = f"{where} can reach {reach}" + (f"; most hosts are on {others}, and this one is not" if others else "")
-    return site.finding("rail-mismatch", Severity.ERROR, [terminal.nic for terminal in stray], message, fix)
+    return site.finding("rail-mismatch", Severity.ERROR, nics, message, fix)
+
+
+def _missing_route(stray: Terminal, missed: list[Rail]) -> tuple[str, str] | None:
+    """Where a routed rail works in one direction only, return the evidence and the fix."""
+    own, name = stray.end.addr, stray.end.interface
+    peers = [
+        (rail, peer, peer.end.addr) for rail in missed if rail.is_routed for peer in rail.members[:1] if peer.end.addr
+    ]
+    if own is None or not stray.is_routed:
+        return None
+    # A default route fits any rail, so the likeliest is the one whose addresses are most like this one.
+    for rail, peer, far in sorted(peers, key=lambda entry: int(entry[2]) ^ int(own)):
+        out, back = sends_to(stray, far), sends_to(peer, own)
+        if back and not out:
+            return (
+                f"{name} has no route to {rail.text}",
+                f"add the route through {name} that the other hosts have (ip route add NETWORK via GATEWAY dev "
+                f"{name}), and its policy rule if they have one",
+            )
+        if out and not back:
+            return (
+                f"the hosts on {rail.text} have no route back to {stray.end.subnet}",
+                f"give {name} an address that their routes cover, or add a route to {stray.end.subnet} on them",
+            )
+    return None
+
+
+def control_mismatch(checkup: Checkup) -> Iterator[Finding]:
+    """Ranks meet over IP before they use any fabric. A host with only loopback, or cut off, has its finding already."""
+    cut_off = set(checkup.wiring.cut_off()) if checkup.fabric is Fabric.TCP else set()
+    picks = [site.control for site in _members(checkup) if site.pool not in cut_off]
+    apart, message = unjoined([pick for pick in picks if pick.terminal and not pick.terminal.nic.is_loopback])
+    if apart:
+        yield Finding(
+            code="rail-mismatch",
+            severity=Severity.ERROR,
+            hosts=tuple(terminal.survey.name for terminal in apart),
+            device=apart[0].nic.name,
+            message=f"{message}, so their ranks cannot meet",
+            fix="put an IP interface of every host on one subnet, or add routes both ways between their subnets",
+        )
 
 
 def duplicate_address(checkup: Checkup) -> Iterator[Finding]:
@@ -107,17 +155,38 @@ def duplicate_address(checkup: Checkup) -> Iterator[Finding]:
                 by_default[addr][site] = nic.name
     # The planner steers around such a clash, but a rank that chooses alone would not. On all hosts, it is a NAT.
     chosen |= {addr: sites for addr, sites in by_default.items() if 1 < len(sites) < len(checkup.sites)}
-    for addr, holders in chosen.items():
-        if len(holders) > 1 and not addr.is_loopback:
+    chosen = {addr: holders for addr, holders in chosen.items() if len(holders) > 1 and not addr.is_loopback}
+    repeats: set[Site] = set()
+    for copies in _copies({site for holders in chosen.values() for site in holders}, checkup):
+        repeats.update(copies[1:])
+        yield Finding(
+            code="duplicate-address",
+            severity=Severity.ERROR,
+            hosts=tuple(site.survey.name for site in copies),
+            message=f"{copies[0].host.hostname} is given {len(copies)} times: the name and every address are the same",
+            fix="give each host's snapshot once; if these are different machines, give each its own name and addresses",
+        )
+    for addr, everyone in chosen.items():
+        holders = {site: name for site, name in everyone.items() if site not in repeats}
+        if len(holders) > 1:
             yield Finding(
                 code="duplicate-address",
                 severity=Severity.ERROR,
-                hosts=tuple(site.host.hostname for site in holders),
+                hosts=tuple(site.survey.name for site in holders),
                 device=next(iter(holders.values())),
-                message=f"{addr} is on {listed(f'{name} of {site.host.hostname}' for site, name in holders.items())}",
+                message=f"{addr} is on {listed(f'{name} of {site.survey.name}' for site, name in holders.items())}",
                 fix="give each host its own address (or GUID, for a cloned InfiniBand function); containers on a "
                 "private bridge need the host's network (--network host)",
             )
+
+
+def _copies(suspects: set[Site], checkup: Checkup) -> list[list[Site]]:
+    """Return the groups that are snapshots of one host, though perhaps taken at different times."""
+    groups: dict[Hashable, list[Site]] = defaultdict(list)
+    for site in filter(suspects.__contains__, checkup.sites):
+        addresses = frozenset(end.addr for nic in site.survey.nics for end in nic.endpoints)
+        groups[site.host.hostname, site.host.host_id, addresses].append(site)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _usual(values: Iterable[T], size: Callable[[T], Any]) -> T:
@@ -129,10 +198,14 @@ def _usual(values: Iterable[T], size: Callable[[T], Any]) -> T:
 def mtu_mismatch(checkup: Checkup) -> Iterator[Finding]:
     rails: dict[Hashable, list[tuple[Site, Terminal]]] = defaultdict(list)
     for site in _members(checkup) if checkup.wiring.rails else ():
-        for terminal in site.pool.candidates if site.uses_rdma else site.chosen:
+        carrying = site.pool.candidates if site.uses_rdma else site.chosen
+        for terminal in carrying:
             # TCP finds the smallest MTU across a router by itself.
             rail = checkup.wiring.rails[terminal] if site.uses_rdma else terminal.end.subnet
             rails[rail] += [(site, terminal)] if rail else []
+        control = site.control.terminal
+        if control and control.is_routed and all(item.end.interface != control.nic.name for item in carrying):
+            rails[control.end.subnet] += [] if control.nic.is_loopback else [(site, control)]
     odd: dict[Site, dict[Nic, str]] = defaultdict(dict)
     for members in rails.values():
         for what, measure in (("an active MTU", _active_mtu), ("an interface MTU", _interface_mtu)):
@@ -140,13 +213,14 @@ def mtu_mismatch(checkup: Checkup) -> Iterator[Finding]:
             if len({site for site, _, _ in known}) > 1:
                 usual = _usual((mtu for _, _, mtu in known), int)
                 for site, nic, mtu in (entry for entry in known if entry[2] != usual):
-                    odd[site].setdefault(nic, f"{nic.label} has {what} of {mtu}, and others on its rail {usual}")
+                    where = "subnet" if nic.fabric is Fabric.TCP else "rail"
+                    odd[site].setdefault(nic, f"{nic.label} has {what} of {mtu}, and others on its {where} {usual}")
     for site, nics in odd.items():
         first = next(iter(nics))
         if first.fabric is Fabric.INFINIBAND or first.interface is None:
             fix = "set one MTU for the partition in the subnet manager, and check the switch port's"
         else:
-            fix = f"set one MTU on the whole rail, switches too (ip link set {first.interface.name} mtu N)"
+            fix = f"set one MTU on the whole network, switches too (ip link set {first.interface.name} mtu N)"
         yield site.finding("mtu-mismatch", Severity.WARNING, [*nics], listed(nics.values(), 2), fix)
 
 
@@ -177,6 +251,7 @@ def host_differs(checkup: Checkup) -> Iterator[Finding]:
     for difference in (
         *_miscounted({site: ["GPU"] * len(row) for site, row in gpus.items()}, "GPU"),
         *_miscounted(kinds, "NIC"),
+        *_unmanaged([*nics]),
         *_unlike(nics, "runs at", _working_speed, speed_text, "check the cable, the transceiver and the switch port"),
         *_unlike(nics, "has firmware", _firmware, str, "flash the firmware that the others have"),
     ):
@@ -191,6 +266,24 @@ def host_differs(checkup: Checkup) -> Iterator[Finding]:
             "; ".join(f"{item.own}, where others have {item.usual}" for item in differences),
             "; ".join(item.fix for item in differences) + "; or leave the host out",
         )
+
+
+def _unmanaged(sites: list[Site]) -> Iterator[_Difference]:
+    offers = {
+        site.survey: [
+            Terminal(site.survey, nic, end)
+            for nic in site.survey.interfaces.values()
+            if not nic.flaw and not nic.is_loopback
+            for end in nic.endpoints
+        ]
+        for site in sites
+    }
+    lacking = off_management(offers)
+    apart = {terminal.survey for terminal in unjoined([site.control for site in sites])[0]} if lacking else set()
+    for site in sites:
+        if site.survey in lacking and site.survey not in apart:  # which is an error of its own
+            fix = "bring up its management interface, with an address and the default route"
+            yield _Difference(site, lacking[site.survey], "their default route on that network", fix)
 
 
 def _wired(site: Site) -> list[Nic]:

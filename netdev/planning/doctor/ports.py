@@ -67,7 +67,8 @@ def unusable_ports(checkup: Checkup) -> Iterator[Finding]:
             evidence = listed(f"{nic.label} {faults[site][nic]}" for nic in nics)
             if len(checkup.hosts) > 1:
                 evidence += "; so it is on every host" if spare else "; on other hosts that port works"
-            fix = ("nothing, if it is a spare; otherwise " if spare else "") + _repair(nics[0])
+            repair = _repair(site, nics[0], works_elsewhere=len(checkup.hosts) > 1 and not spare)
+            fix = ("nothing, if it is a spare; otherwise " if spare else "") + repair
             yield site.finding(code, Severity.INFO if spare else Severity.WARNING, nics, evidence, fix)
 
 
@@ -97,14 +98,23 @@ def _is_missed(site: Site, nic: Nic) -> bool:
     )
 
 
-def _repair(nic: Nic) -> str:
+def _repair(site: Site, nic: Nic, *, works_elsewhere: bool) -> str:
     interface = nic.interface.name if nic.interface else "its interface"
     if nic.flaw is not Flaw.DOWN:
         if nic.fabric is not Fabric.ROCE:
             return f"check the driver's log (dmesg) and the port's GUID (ibv_devinfo -v -d {nic.name})"
         return f"bring {interface} up in this network namespace and give it an address on its rail"
     if nic.fabric is Fabric.INFINIBAND and nic.rdma and nic.rdma.state is not PortState.DOWN:
-        return "start a subnet manager on the fabric (opensm, or the switch's own), and check with sminfo"
+        start = "start a subnet manager on the fabric (opensm, or the switch's own), and check with sminfo"
+        passed_over = (
+            f"check that {nic.label} is cabled to the same switches as the ports that work, look for its GUID in "
+            "their subnet manager's log (opensm.log), and reset the link (ibportstate)"
+        )
+        if works_elsewhere:
+            return passed_over
+        if any(other.fabric is nic.fabric and other.flaw is None for other in site.survey.ports):
+            return f"{passed_over}; if it has a fabric of its own, {start}"
+        return start
     if nic.interface and not nic.interface.up:
         return f"bring the link up (ip link set {interface} up), then check its cable and switch port"
     return f"check the cable and the switch port of {nic.label}"

@@ -23,6 +23,7 @@ def netdev_rules() -> list[Callable[[Checkup], Iterable[Finding]]]:
         pcie.locality_unknown,
         cluster.transport_mismatch,
         cluster.rail_mismatch,
+        cluster.control_mismatch,
         cluster.duplicate_address,
         cluster.mtu_mismatch,
         cluster.host_differs,

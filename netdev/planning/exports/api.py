@@ -11,6 +11,7 @@ from pathlib import Path
 from netdev.backend.loader import PLUGIN_FAULTS, describe
 from netdev.config.files import nearest
 from netdev.config.loading import ConfigLike
+from netdev.discovery.sources import place_of
 from netdev.model.errors import InvalidArgument, NetDevError, PlanError
 from netdev.model.host import Host
 from netdev.model.key import Address
@@ -26,6 +27,7 @@ from netdev.planning.values import Choice
 class Exports:
     variables: dict[str, str]
     stale: tuple[str, ...]  # variables to remove
+    host: Host
     rank: Choice | None
     warnings: tuple[str, ...]
 
@@ -49,6 +51,7 @@ def env(
     framework: str | Sequence[str],
     hosts: Hosts = None,
     *,
+    hostname: str | None = None,
     local_rank: int | None = None,
     peer: str | Address | None = None,
     ranks: int | None = None,
@@ -56,7 +59,7 @@ def env(
     require: str | None = None,
     config: ConfigLike = None,
 ) -> dict[str, str]:
-    """Return the variables that make a framework, or several, follow the plan on the first of the hosts.
+    """Return the variables that make a framework, or several, follow the plan on the first host, or ``hostname``.
 
     Without ``local_rank`` they are for the launcher's local rank, or else for the whole host. A file that a variable
     names is written to the user's cache folder. Warnings go to the ``netdev`` logger. The rest is as ``plan``.
@@ -64,20 +67,26 @@ def env(
     wishes = wishes_of(peer=peer, ranks=ranks, nics=nics, require=require, config=config)
     names = [framework] if isinstance(framework, str) else list(framework)
     launch = read_launch(os.environ) if hosts is None else Launch()
-    exports = export(names, hosts_of(hosts, wishes.config), wishes, local_rank, launch)
+    exports = export(names, hosts_of(hosts, wishes.config), wishes, local_rank, launch, hostname)
     for warning in exports.warnings:
         log.warning("%s", warning)
     return exports.variables
 
 
 def export(
-    names: Sequence[str] | None, hosts: Sequence[Host], wishes: Wishes, local_rank: int | None, launch: Launch
+    names: Sequence[str] | None,
+    hosts: Sequence[Host],
+    wishes: Wishes,
+    local_rank: int | None,
+    launch: Launch,
+    hostname: str | None = None,
 ) -> Exports:
     """Run the named exporters. With None, run those that suit any program, and go on past one that fails."""
     exporters, warnings = _exporters(names)
-    first = hosts[0]
-    wishes = under_launcher(wishes, first, launch)
-    gpus = len(visible_gpus(first))
+    place = 0 if hostname is None else place_of(hostname, hosts)
+    host = hosts[place]
+    wishes = under_launcher(replace(wishes, keep_rails=True), host, launch)
+    gpus = len(visible_gpus(host))
     count = wishes.ranks or gpus or 1
     if local_rank is not None:
         local_rank = whole_number("local_rank", local_rank)
@@ -86,11 +95,11 @@ def export(
         # A host's only task that sees several GPUs starts the real ranks itself, as torchrun under srun does.
         local_rank = launch.local_rank % count
         if launch.rank is not None and len(hosts) == 1:
-            wishes = as_rank(wishes, first, launch.rank, local_rank)
+            wishes = as_rank(wishes, host, launch.rank, local_rank)
     plan = make_plan(hosts, wishes)
     warnings += plan.warnings
-    rank = None if local_rank is None else plan.hosts[0].local(local_rank)
-    target = Target(plan=plan, host=plan.hosts[0], rank=rank, warn=warnings.append)
+    rank = None if local_rank is None else plan.hosts[place].local(local_rank)
+    target = Target(plan=plan, host=plan.hosts[place], rank=rank, warn=warnings.append)
     settings: dict[str, str | None] = {}
     for exporter in exporters:
         try:
@@ -102,7 +111,7 @@ def export(
             warnings.append(str(error))
     variables = {name: value for name, value in settings.items() if value is not None}
     return Exports(
-        variables, tuple(name for name in settings if name not in variables), rank, tuple(dict.fromkeys(warnings))
+        variables, tuple(name for name in settings if name not in variables), host, rank, tuple(dict.fromkeys(warnings))
     )
 
 
