@@ -192,3 +192,8 @@ def test_the_heat_map_keeps_names_as_text_and_one_bad_host_in_sight():
     cells = next(item for item in root if item.tag.endswith("}g"))
     assert sum(int(cell.get("width")) * int(cell.get("height")) for cell in cells) == 300 * 300
     assert {cell.get("x") for cell in cells if cell.get("fill") == "#d7301f" and cell.get("y") == "0"} == {"154"}
+
+
+def test_hosts_with_the_same_roce_addresses_are_not_joined():
+    cluster = Cluster([Path(__file__).parents[2] / "conf/hosts/8gpu-roce.json"] * 2)
+    assert (names(cluster, 0)[8:], list(cluster.paths(0, 9))) == (["NONE"] * 8, [])

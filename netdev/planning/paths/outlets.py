@@ -41,7 +41,7 @@ def _clash(one: Terminal, other: Terminal) -> bool:
 
 
 def _holds(terminal: Terminal, address: Address) -> bool:
-    return terminal.nic.fabric is Fabric.TCP and terminal.survey.router.holder(address) is not None
+    return terminal.survey.router.holder(address) is not None
 
 
 class Site:
