@@ -194,3 +194,24 @@ def test_a_plan_that_no_table_can_hold_is_refused():
         netdev.dump_rank_table(netdev.plan(host_from_data(machine(0, link="ib"))))
     with pytest.raises(netdev.PlanError, match="device 0 of server 'node-0' is repeated"):
         netdev.dump_rank_table(netdev.plan(host_from_data(machine(0, gpus=1)), ranks=2))
+
+
+@pytest.mark.parametrize("address", ["255.255.255.255", "224.0.0.1", "ff02::1"])
+def test_an_address_of_many_is_refused(address):
+    with pytest.raises(netdev.InputError, match=r"device\[0\].*broadcast or multicast"):
+        read(servers([device(0, address)]))
+
+
+def test_a_repeated_host_ip_names_the_servers():
+    with pytest.raises(netdev.InputError, match=r"server_list\[1\]: host_ip 192.0.2.9 is repeated: server_list\[0\] "):
+        read(servers([device(0, ""), device(1, "")], [device(2, "")], server={"host_ip": "192.0.2.9"}))
+
+
+def test_two_ranks_of_a_2_0_table_cannot_be_one_device():
+    table = levels([[]], [[]])
+    for rank in table["rank_list"]:
+        rank |= {"device_id": 0, "local_id": rank["rank_id"]}
+    assert len(read(table).ranks) == 2
+    table["rank_list"][1]["local_id"] = 0
+    with pytest.raises(netdev.InputError, match=r"rank_list\[1\]: device 0 with local_id 0"):
+        read(table)

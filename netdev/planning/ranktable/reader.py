@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Hashable, Iterator
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from netdev.config.files import read_text
@@ -12,6 +13,7 @@ from netdev.planning.ranktable.entries import Entry
 from netdev.planning.ranktable.table import RankTable, TableRank
 
 MAX_FILE_BYTES = 256 << 20
+_BROADCAST = IPv4Address("255.255.255.255")
 _Found = list[tuple[Entry, TableRank]]
 _Nic = tuple[PortType, Protocol, Address]
 
@@ -92,10 +94,14 @@ def _servers(table: Entry) -> _Found:
         for server, device in devices
     )
     found = []
+    host_ips: dict[Hashable, Entry] = {}
     for server, device in devices:
         placed = "net_position" in device
         on_host = device.text("net_position").lower() == "host" if placed else host_nics
         nics, name = _nics(device, on_host=server if on_host else None), server.text("server_id")
+        for _, _, address in nics if on_host and not device.addresses("device_ip") else ():
+            if host_ips.get(address) is not server:
+                _claim(host_ips, address, server, f"host_ip {address}")
         backups = _nics(device, "backup_device_ip")
         found.append((device, _rank(device, device.number("rank_id"), name, nics, backups, pods.get(name))))
     return found
@@ -147,6 +153,7 @@ def _groups(table: Entry, warnings: list[str]) -> _Found:
 
 def _levels(table: Entry) -> _Found:
     found = []
+    devices: dict[Hashable, Entry] = {}
     for entry in table.entries("rank_list", "rank_count"):
         nics: dict[_Nic, None] = {}  # one NIC may serve several layers
         backups: dict[_Nic, None] = {}
@@ -158,6 +165,10 @@ def _levels(table: Entry) -> _Found:
                 item.text("addr")  # an entry without one is unfinished
                 nics |= dict.fromkeys(_typed_nics(item, "addr"))
                 backups |= dict.fromkeys(_typed_nics(item, "backup_addr"))
+        if host is not None and "local_id" in entry:  # a layer 0 network may span servers, whose device ids repeat
+            dev_id, local_id = entry.number("device_id"), entry.number("local_id")
+            what = f"device {dev_id} with local_id {local_id} in {host!r:.70}"
+            _claim(devices, (host, dev_id, local_id), entry, what)
         found.append((entry, _rank(entry, entry.number("rank_id"), host, list(nics), list(backups), None)))
     return found
 
@@ -201,6 +212,9 @@ def _check_addresses(found: _Found) -> None:
     taken: dict[Hashable, Entry] = {}
     shared = set()
     for entry, rank in found:
+        for key in (*rank.keys, *rank.backups):
+            if key.addr and key.protocol is not Protocol.UB and (key.addr.is_multicast or key.addr == _BROADCAST):
+                raise entry.error(f"{key.addr} is a broadcast or multicast address, and no NIC's own")
         for key in rank.keys:
             if key.addr is None or (key.addr, rank.host, key.port_type) in shared:
                 continue
