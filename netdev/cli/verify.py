@@ -55,6 +55,8 @@ def _generate(op: str, ranks: int | None, ranks_per_host: int | None, save: Path
             save.write_text(schedule.to_json())
         except OSError as error:
             raise InputError(f"{save}: {error.strerror}") from error
+        if save.suffix.lower() == ".xml":
+            warn(f"{save} holds netdev's JSON, despite its name: MSCCL's XML is read, and not written")
     return schedule
 
 
@@ -65,4 +67,4 @@ def _print(verdict: Verdict) -> None:
         click.echo(f"{fault.kind}: {indent(printable(fault.message), '  ').lstrip()}")
     count = f"{counted(len(verdict.faults), 'fault')}{', and more not shown' * verdict.more}"
     outcome = "proved" if verdict.ok else f"refuted ({count})"
-    click.echo(printable(f"{outcome}: {verdict.subject}, {verdict.steps:,} steps"))
+    click.echo(printable(f"{outcome}: {verdict.subject}, {verdict.steps:,} step{'s' * (verdict.steps != 1)}"))

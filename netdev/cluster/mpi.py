@@ -44,7 +44,7 @@ def start_mpi() -> Any:
 class MpiCarrier(Carrier):
     def __init__(self, comm: Any, deadline: float) -> None:
         if not hasattr(comm, "Iallgatherv"):
-            raise InvalidArgument(f"comm= takes an mpi4py communicator, not a {type(comm).__name__}")
+            raise InvalidArgument(f"comm= takes an mpi4py communicator, not {comm!r:.60}")
         from mpi4py import MPI  # whoever made the communicator has started MPI
 
         self._mpi = MPI

@@ -184,3 +184,10 @@ def test_a_rank_that_never_comes_is_a_finding():
 )
 def test_bad_input(arguments):
     assert cli("check", *arguments, status=2).stderr
+
+
+def test_a_host_with_only_loopback_is_told_once_that_it_has_no_rdma(tmp_path):
+    bare = machine(0, 0, link=None, routes=[])
+    del bare["interfaces"][1:]
+    report = check_simulated(tmp_path, [bare], 2, require="rdma")
+    assert ([finding.code for finding in report.findings], report.ok) == (["no-usable-nic"], False)

@@ -209,3 +209,8 @@ def test_ranks_are_written_as_runs():
     assert ranks_text([3]) == "rank 3"
     assert ranks_text([9, 1, 2, 4, 5, 6]) == "ranks 1, 2, 4-6, 9"
     assert ranks_text(range(0, 200, 2)).endswith("62 and 68 more")
+
+
+def test_what_is_no_mpi_communicator_is_shown():
+    with pytest.raises(netdev.InvalidArgument, match=r"mpi4py communicator, not 3$"):
+        netdev.join(comm=3)

@@ -29,3 +29,9 @@ def test_check_ends_with_an_allreduce_that_can_fail(monkeypatch):
     monkeypatch.setitem(arrays.UFUNCS, "sum", arrays.UFUNCS["max"])
     for report in run_job(2, netdev.check):
         assert (report.ok, report.allreduce_verified, report.findings[0].code) == (False, False, "wrong-data")
+
+
+def test_verify_says_that_it_saves_no_xml(tmp_path):
+    result = cli("verify", "--op=allreduce", "--ranks=1", "--count=1", "--save", tmp_path / "out.xml")
+    assert "holds netdev's JSON" in result.stderr
+    assert result.stdout.endswith(", 1 step\n")

@@ -46,7 +46,8 @@ def draw_up(placement: Placement, asked: Wishes) -> Agenda:
             plans = list(plan.hosts)
     except PlanError as error:
         if all(finding.severity is not Severity.ERROR for finding in findings):
-            findings.append(_no_plan(error))
+            refusal = _no_plan(error)  # which replaces doctor's milder word on a host that has only loopback
+            findings = [*(finding for finding in findings if finding.code != refusal.code), refusal]
         else:
             notes.append(f"the job has no plan: {error}")
         if asked.require_rdma and checkup.fabric is Fabric.TCP:
