@@ -5,13 +5,13 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from time import monotonic
 from typing import Any, Self
 
 from netdev.backend.queue import checked_timeout
-from netdev.cluster.carrier import GRACE_S, MAX_PART_BYTES, Carrier
+from netdev.cluster.carrier import GRACE_S, MAX_PART_BYTES, Carrier, polling
 from netdev.cluster.errors import JobFailed
 from netdev.cluster.launchers import open_carrier, route_address
 from netdev.cluster.mesh import Mesh
@@ -231,6 +231,28 @@ class Job:
         self._record(failure)
         return failure
 
+    def _fail_as_one(self, failure: JobFailed) -> JobFailed:
+        """Fail where other ranks may be doing so too, and return the failure that was published first."""
+        self._carrier.abort(failure)
+        for _ in polling(monotonic() + GRACE_S):
+            if self._failure or self._closed.is_set():
+                break
+            with suppress(StoreLost):
+                self._poll()
+        self._record(failure)
+        return self._failure or failure
+
+    def _poll(self) -> None:
+        if self._turn.acquire(blocking=False):
+            try:
+                self._carrier.poll()
+            except StoreLost:
+                raise
+            except JobFailed as failure:
+                self._record(failure)
+            finally:
+                self._turn.release()
+
     def _record(self, failure: JobFailed) -> None:
         self._failure = self._failure or failure
         for callback in list(self._on_failure):
@@ -246,15 +268,10 @@ class Job:
     def _keep_watch(self) -> None:
         interval_s = max(0.2, self.world_size / 2000)  # so that a store gets 2,000 requests a second at most
         while not self._closed.wait(interval_s) and self._failure is None:
-            if self._turn.acquire(blocking=False):
-                try:
-                    self._carrier.poll()
-                except StoreLost:  # its owner may simply have finished first
-                    return
-                except JobFailed as failure:
-                    self._record(failure)
-                finally:
-                    self._turn.release()
+            try:
+                self._poll()
+            except StoreLost:  # its owner may simply have finished first
+                return
 
 
 _OPEN: dict[Job, None] = {}

@@ -9,7 +9,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from time import monotonic
 from typing import Self
 
@@ -33,6 +33,7 @@ log = logging.getLogger("netdev")
 MAX_TAG_BYTES = 1024
 _KEPT, _CROSSED = b"k", b"x"
 _WORD_OF_FAILURE_S = 1.0  # how long a refused call waits to hear that the peer died
+_QUESTION = "\0whom do you wait for"  # in place of a tag, which is printable
 _Line = tuple[int, str, int]  # a peer, a tag, and how often that was disconnected
 
 
@@ -49,6 +50,7 @@ class Mesh:
     ) -> None:
         self.rank, self.world_size, self.plan = rank, len(ranks), plan
         self.failure: JobFailed | None = None
+        self._waits_for: Callable[[], int | None] = lambda: None  # the answer to a peer's _ask
         self._manager = manager
         self._changed = threading.Condition()  # guards all that follows
         self._lines: dict[_Line, Connection] = {}
@@ -159,13 +161,26 @@ class Mesh:
         if self._closed:
             raise Closed("the mesh is closed")
 
+    def _door(self, rank: int) -> tuple[Lease, bytes]:
+        ours, theirs = self._keys_to(rank)
+        return self._leases[ours], decoded(self._doors[rank][8:], dict[str, bytes], rank).get(theirs.to_json(), b"")
+
+    def _ask(self, rank: int, timeout_s: float) -> int | None:
+        """Return the rank that another is waiting for, if any. Its thread answers, whatever its program is doing."""
+        (lease, address), answer = self._door(rank), bytearray(16)
+        with closing(lease.connect(address, timeout_s)) as connection:
+            heard = connection.recv(answer)
+            connection.send(msgspec.msgpack.encode((self.rank, _QUESTION, 0))).wait(timeout_s)
+            size = heard.wait(timeout_s)
+        peer = decoded(bytes(answer[:size]), int, rank)
+        return peer if 0 <= peer < self.world_size else None
+
     def _call(self, line: _Line, deadline: float) -> None:
         rank, tag, number = line
-        ours, theirs = self._keys_to(rank)
-        address = decoded(self._doors[rank][8:], dict[str, bytes], rank).get(theirs.to_json(), b"")
+        lease, address = self._door(rank)
         answer, connection = bytearray(1), None
         try:
-            connection = self._leases[ours].connect(address, max(deadline - monotonic(), 0))
+            connection = lease.connect(address, max(deadline - monotonic(), 0))
             self._hold(connection)
             heard = connection.recv(answer)
             connection.send(msgspec.msgpack.encode((self.rank, tag, number))).wait(max(deadline - monotonic(), 0))
@@ -204,6 +219,10 @@ class Mesh:
         hello, patience_s = bytearray(MAX_TAG_BYTES + 64), self._manager.config.timeouts.connect
         size = connection.recv(hello).wait(patience_s)
         line = decoded(bytes(hello[:size]), tuple[int, str, int])
+        if line[1] == _QUESTION:
+            peer = self._waits_for()
+            connection.send(msgspec.msgpack.encode(-1 if peer is None else peer)).wait(patience_s)
+            return
         with self._changed:
             crossed = line in self._lines or (line in self._calling and self.rank < line[0])
             sent = connection.send(_CROSSED if crossed else _KEPT)  # before the program can send anything

@@ -16,12 +16,13 @@ NO_BYTES: Bytes = np.empty(0, np.uint8)
 UFUNCS = {ReduceOp.SUM: np.add, ReduceOp.PROD: np.multiply, ReduceOp.MAX: np.maximum, ReduceOp.MIN: np.minimum}
 _BYTE = np.dtype(np.uint8)
 _ML_NAMES = {DataType.BFP16: "bfloat16", DataType.FP8E4M3: "float8_e4m3fn", DataType.FP8E5M2: "float8_e5m2"}
+_ONLY_MOVED = (DataType.INT128, DataType.HIF8)
 _KEPT_BYTES = 64 << 20
 
 
 @cache
 def dtype_of(kind: DataType) -> np.dtype[Any]:
-    if kind in (DataType.INT128, DataType.HIF8):
+    if kind in _ONLY_MOVED:
         raise Unsupported(f"{kind} can be moved, and not reduced: numpy has no arithmetic for it")
     if kind in _ML_NAMES:
         import ml_dtypes  # late: some releases take over a second
@@ -38,7 +39,8 @@ def data_type_of(dtype: np.dtype[Any]) -> DataType:
             return DataType(dtype.name)
     except ValueError:
         pass
-    raise Unsupported(f"an array of {dtype} can be moved, and not reduced; the data types are {', '.join(DataType)}")
+    reducible = ", ".join(kind for kind in DataType if kind not in _ONLY_MOVED)
+    raise Unsupported(f"an array of {dtype} can be moved, and not reduced; these can be reduced: {reducible}")
 
 
 def as_array(name: str, data: Any) -> NDArray[Any]:

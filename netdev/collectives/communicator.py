@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netdev.backend.queue import checked_timeout
+from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import DEFAULT_TIMEOUT_S, Job
 from netdev.cluster.mesh import Mesh
 from netdev.collectives.arrays import NO_BYTES, UFUNCS, as_array, as_bytes, data_type_of, dtype_of
@@ -185,8 +186,13 @@ class Communicator:
         self._call(OpType.BATCH_SEND_RECV, as_bytes(source), as_bytes(target), None, "auto", items=tuple(items))
 
     def barrier(self) -> None:
-        """Return once every rank has called it."""
-        self.allreduce(np.zeros(1, np.uint8))
+        """Return once every rank has called it. If the ranks' calls so far have differed, end the job."""
+        own = self._engine.history
+        self.allreduce(extremes := np.array([own, -own], np.int64), op="max")
+        if extremes.tolist() != [own, -own]:
+            what = "in their number, order, operation, root, data type or operator"
+            failure = JobFailed(f"the ranks' calls before this barrier differ {what}: their results may be wrong")
+            raise self._engine.job._fail_as_one(failure)
 
     def _counts(self, name: str, counts: Sequence[int]) -> tuple[int, ...]:
         try:

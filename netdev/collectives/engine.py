@@ -7,21 +7,22 @@ from typing import NoReturn
 
 import numpy as np
 
-from netdev.cluster.errors import JobFailed
+from netdev.cluster.errors import JobFailed, RanksMissing
 from netdev.cluster.job import Job
 from netdev.cluster.mesh import Mesh
-from netdev.collectives.arrays import NO_BYTES, Bytes, Workspace
+from netdev.collectives.arrays import NO_BYTES, UFUNCS, Bytes, Workspace
+from netdev.collectives.blame import trace_wait
 from netdev.collectives.checker.proof import prove
 from netdev.collectives.checker.verdict import Findings
 from netdev.collectives.generators import generate, programs_for
-from netdev.collectives.kinds import BATCHES, ONE_SIDED, OpType
+from netdev.collectives.kinds import BATCHES, ONE_SIDED, POINT_TO_POINT, REDUCING, DataType, OpType
 from netdev.collectives.layout import Layout
 from netdev.collectives.lowering import Plan, lower
 from netdev.collectives.operation import Operation
-from netdev.collectives.runner import Arithmetic, Run
+from netdev.collectives.runner import Arithmetic, CallsDiffer, Run
 from netdev.collectives.schedule import Schedule
 from netdev.collectives.sequence import of_one_queue, of_order
-from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument, NetDevError
+from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument, MessageTooLong, NetDevError
 from netdev.registry.connection import Connection
 
 # Their buffers may be longer than the ranges that they name.
@@ -29,10 +30,11 @@ RAGGED = BATCHES | {OpType.ALLGATHER_V, OpType.REDUCE_SCATTER_V, OpType.ALLTOALL
 _TAG = "collectives"
 _CACHED_PLANS = 256
 _NEWS_S = 1.0  # for the job to say which rank failed first
-
-
-class CollectiveTimedOut(JobFailed, DeadlineExceeded):
-    """A peer did not do its part in time."""
+# Numbers that are the same in every process, which the hashes of strings are not.
+_TYPE_NUMBERS = {kind: at for at, kind in enumerate(OpType, 1) if kind not in POINT_TO_POINT}
+_DATA_NUMBERS = {kind: at for at, kind in enumerate(DataType, 1)}
+_UFUNC_NUMBERS: dict[np.ufunc, int] = {ufunc: at for at, ufunc in enumerate(UFUNCS.values(), 1)}
+_PRIME, _MULTIPLIER = (1 << 61) - 1, 0x1F3D5B79A2C4E681
 
 
 class Engine:
@@ -44,6 +46,9 @@ class Engine:
         self._workspace = Workspace()
         self._turn = threading.Lock()
         self._closed = False
+        self._running: Run | None = None
+        self.history = 0  # a digest of the calls so far that all ranks must make
+        mesh._waits_for = self._waits_for
 
     def plan(self, what: Operation | Schedule, scale: int = 1) -> Plan:
         op, rank = what if isinstance(what, Operation) else what.operation, self.job.rank
@@ -78,6 +83,8 @@ class Engine:
             self.check_live()
             scratch = self._workspace.take(plan.scratch) if plan.scratch else NO_BYTES
             run = Run(plan, (data, output, scratch), arithmetic, self._connections, self._workspace, self.timeout_s)
+            self._running = run
+            self._note(plan.operation, arithmetic)
             for run.peer in plan.peers:
                 if run.peer not in self._connections:
                     self._connections[run.peer] = self.mesh.connect(run.peer, _TAG, self.timeout_s)
@@ -88,9 +95,16 @@ class Engine:
         except BaseException as error:
             if run is None:
                 raise
-            self.fail(str(plan.operation.type), run.peer, error)
+            self.fail(str(plan.operation.type), run.peer, run.cause_of(error))
         finally:
+            self._running = None
             self._turn.release()
+
+    def _note(self, op: Operation, arithmetic: Arithmetic | None) -> None:
+        if call := _TYPE_NUMBERS.get(op.type):
+            if arithmetic and op.type in REDUCING:
+                call |= _DATA_NUMBERS[op.data_type] << 8 | _UFUNC_NUMBERS.get(arithmetic[0], 0) << 16
+            self.history = (self.history * _MULTIPLIER + call + ((op.root or 0) << 24)) % _PRIME
 
     def check_live(self) -> None:
         if self._closed:
@@ -105,16 +119,30 @@ class Engine:
             raise error
         if self._closed:
             raise Closed(f"the communicator was closed during {call}") from error
-        late = isinstance(error, DeadlineExceeded)
+        failure = self.mesh.failure or self._explain(call, peer, error)
+        failure = self.mesh.failure or self.job._fail_as_one(failure)
+        raise type(failure)(str(failure), failure.ranks) from error
+
+    def _explain(self, call: str, peer: int | None, error: NetDevError) -> JobFailed:
+        me = self.job.rank
+        who, blamed = ("any rank", []) if peer is None else (f"rank {peer}", [peer])
+        if isinstance(error, DeadlineExceeded):
+            message = f"in {call}, rank {me} waited in vain for {who}: {error}"
+            if peer is not None:
+                blamed, cause = trace_wait(self.mesh, peer)
+                message += f"; {cause}"
+            return RanksMissing(message, blamed)
+        if isinstance(error, CallsDiffer | MessageTooLong):
+            return JobFailed(f"in {call}, the calls of rank {me} and {who} differ: {error}", sorted([me, *blamed]))
         # A connection also breaks when its peer gives up because of a third rank, which is the one to name.
-        deadline = monotonic() + (0 if late else _NEWS_S)
+        deadline = monotonic() + _NEWS_S
         while not self.mesh.failure and monotonic() < deadline:
             sleep(_NEWS_S / 50)
-        if not (failure := self.mesh.failure):
-            how, kind = ("waited in vain for", CollectiveTimedOut) if late else ("lost", JobFailed)
-            who, blamed = ("any rank", []) if peer is None else (f"rank {peer}", [peer])
-            failure = self.job._fail(kind(f"in {call}, rank {self.job.rank} {how} {who}: {error}", blamed))
-        raise type(failure)(str(failure), failure.ranks) from error
+        return JobFailed(f"in {call}, rank {me} lost {who}: {error}", blamed)
+
+    def _waits_for(self) -> int | None:
+        run = self._running
+        return None if run is None else run.peer
 
     def close(self) -> None:
         self._closed = True

@@ -6,7 +6,7 @@ ever more of its own receives, into staging memory, in case a peer is waiting fo
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import monotonic, sleep
 from typing import Any
 
@@ -17,7 +17,7 @@ from netdev.backend.work import Request
 from netdev.collectives.arrays import Bytes, Workspace
 from netdev.collectives.lowering import Instruction, Plan
 from netdev.collectives.schedule import Action
-from netdev.model.errors import ConnectionBroken, DeadlineExceeded, QueueFull
+from netdev.model.errors import ConnectionBroken, DeadlineExceeded, MessageTooLong, NetDevError, QueueFull
 from netdev.registry.connection import Connection
 from netdev.registry.lease import Lease
 
@@ -27,6 +27,10 @@ _DESCRIPTORS_BYTES = 4096
 _SEND, _RECV, _RECV_REDUCE, _COPY, _REDUCE = Action.SEND, Action.RECV, Action.RECV_REDUCE, Action.COPY, Action.REDUCE
 
 Arithmetic = tuple[np.ufunc, np.dtype[Any]]
+
+
+class CallsDiffer(ConnectionBroken):
+    """What a peer sent does not fit this rank's call."""
 
 
 class Run:
@@ -70,6 +74,17 @@ class Run:
             self._swap_descriptors(lease_for, regions)
             self._go()
 
+    def cause_of(self, error: BaseException) -> BaseException:
+        """A message that overflows an early receive breaks its connection, and another request may show that first."""
+        for arrival, receive in zip(self._plan.arrivals, self._receives, strict=True):
+            if isinstance(error, ConnectionBroken) and receive and arrival.peer == self.peer:
+                with suppress(NetDevError):
+                    try:
+                        receive[0].wait(0)
+                    except MessageTooLong as overflow:
+                        return overflow
+        return error
+
     def _go(self) -> None:
         for at, instruction in enumerate(self._plan.instructions):
             self._at = at
@@ -93,7 +108,7 @@ class Run:
         request, room = self._receives[index] or self._post_now(index)
         size = self._plan.arrivals[index].size
         if (got := self._wait(request, instruction.peer)) != size:
-            raise ConnectionBroken(f"it sent {got} bytes in place of {size}: the ranks' calls differ")
+            raise CallsDiffer(f"{got} bytes came in place of {size}")
         self._ahead_bytes -= size
         self._ahead_messages -= 1
         if room is not None:
@@ -253,4 +268,4 @@ class Run:
                 message = bytes(rooms[peer][: self._wait(answer, peer)])
                 self._descriptors[peer] = msgspec.msgpack.decode(message, type=dict[int, bytes])
             except msgspec.DecodeError:
-                raise ConnectionBroken("it sent data in place of its descriptors: the ranks' calls differ") from None
+                raise CallsDiffer("data came in place of descriptors") from None

@@ -188,7 +188,57 @@ def test_bad_arguments_change_nothing():
 
 def test_calls_that_differ_fail_everywhere(configs):
     results = communicate(2, lambda comm: comm.allreduce(np.zeros(4 + comm.rank)), configs(0, 0))
-    assert [type(result) for result in results] == [JobFailed] * 2
+    assert [(type(result), result.ranks) for result in results] == [(JobFailed, (0, 1))] * 2
+    assert all("differ" in str(result) and "lost" not in str(result) for result in results)
+
+
+@pytest.mark.parametrize("sizes", [(5, 4), (4, 5)])
+def test_a_message_of_the_wrong_size_names_both_ends(configs, sizes):
+    results = communicate(2, lambda comm: (comm.broadcast(np.zeros(sizes[comm.rank])), comm.barrier()), configs(0, 0))
+    assert [(result.ranks, "differ" in str(result)) for result in results] == [((0, 1), True)] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm: comm.broadcast(np.zeros(2), root=comm.rank),
+        lambda comm: comm.allreduce(np.zeros(2), op="max" if comm.rank else "sum"),
+        lambda comm: comm.allreduce(np.zeros(2, np.int64 if comm.rank else np.float64)),
+    ],
+    ids=["root", "operator", "data type"],
+)
+def test_a_barrier_notices_that_earlier_calls_differed(call):
+    for result in communicate(2, lambda comm: (call(comm), comm.barrier())):
+        assert isinstance(result, JobFailed)
+        assert "differ" in str(result)
+
+
+def test_a_stalled_rank_is_blamed_and_not_those_that_wait_for_it(configs):
+    given_up = threading.Event()
+
+    def body(comm):
+        comm.allreduce(np.ones(100_000), algorithm="ring")
+        if comm.rank == 1:
+            given_up.wait(30)
+        elif comm.rank == 0:  # the first to give up, and two steps from the cause
+            comm._engine.timeout_s = 1
+        try:
+            comm.allreduce(np.ones(100_000), algorithm="ring")
+        finally:
+            given_up.set()
+
+    results = communicate(4, body, configs(0, 0, 0, 0))
+    assert [(isinstance(result, TimeoutError), result.ranks) for result in results] == [(True, (1,))] * 4
+
+
+def test_ranks_that_wait_for_each_other_are_all_named():
+    results = communicate(2, lambda comm: comm.broadcast(np.zeros(2), root=1 - comm.rank), timeout=0.5)
+    assert [(result.ranks, "wait for each other" in str(result)) for result in results] == [((0, 1), True)] * 2
+
+
+def test_only_what_can_be_reduced_is_offered():
+    (error,) = communicate(1, lambda comm: comm.allreduce(np.ones(2, bool)))
+    assert [name in str(error) for name in ("fp32", "int128", "hif8")] == [True, False, False]
 
 
 def test_a_rank_that_never_calls_is_named(configs):
