@@ -218,8 +218,7 @@ class NetDevManager:
 
     def _abandon(self) -> None:
         entries, events = inherited = [*self._bundles.values(), *self._entries.values()], self._events
-        # Never freed here: a destructor would release what the parent still uses, as verbs objects are shared.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+        _never_free(inherited)  # a destructor would release what the parent still uses, as verbs objects are shared
         self._start_empty()
         events.abandon()
         for entry in entries:
@@ -229,8 +228,13 @@ class NetDevManager:
                 entry.inner._abandon()
 
 
+def _never_free(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 _MANAGERS: WeakSet[NetDevManager] = WeakSet()
 _IN_USE: set[NetDevManager] = set()  # a program may keep only a connection, and a fork must still find its device
+_never_free(_IN_USE)  # what is open at exit is left to the kernel: destructors would run in no useful order
 
 
 def _after_fork() -> None:

@@ -104,13 +104,15 @@ def test_a_rail_is_cut_and_returns_with_another_gid_index(spares):
         assert all(rail.bytes_out and rail.bytes_in for rail in near.rails)
         inner = devices[keys[0][0]]
         index = inner.rdma_handle.gid_index
+        squatters = [f"203.0.113.{number + 1}/32 dev eth0" for number in range(index + 1)]  # one for each slot up to it
         with link_down(0):
             post_round()()
             eventually(lambda: rails_up() == [False, True])
             assert not inner.is_up
-            run(f"ip address del {ADDRESSES[0]}/24 dev eth0; ip address add 203.0.113.1/24 dev eth0")
+            run(f"ip address del {ADDRESSES[0]}/24 dev eth0")
+            run("; ".join(f"ip address add {each}" for each in squatters))
             run(f"ip address add {ADDRESSES[0]}/24 dev eth0")
-        with changed("true", "ip address del 203.0.113.1/24 dev eth0"):
+        with changed("true", "; ".join(f"ip address del {each}" for each in squatters)):
             eventually(lambda: rails_up() == [True, True])
             assert inner.rdma_handle.gid_index != index
             before = near.rails[0].bytes_out
