@@ -1,5 +1,6 @@
 """What the registry costs, as ratios in one run: python -m benchmarks.registry"""
 
+import gc
 import random
 import statistics
 import subprocess
@@ -35,10 +36,12 @@ def registering(manager: NetDevManager) -> None:
         memory = memoryview(bytearray(64 * count))
         buffers = [memory[at : at + 64] for at in range(0, len(memory), 64)]
         random.Random(0).shuffle(buffers)
+        gc.collect()  # or this run pays for the garbage of the last
         with manager.open(KEY) as dev:
             return seconds(lambda: [dev.register(buffer, Access.REMOTE_READ) for buffer in buffers])
 
-    rounds = [(register(10_000), register(100_000)) for _ in range(3)]
+    # Ten short runs for each long one, so that both see as much of the machine's noise.
+    rounds = [(statistics.fmean(register(10_000) for _ in range(10)), register(100_000)) for _ in range(3)]
     few, many = map(statistics.median, zip(*rounds, strict=True))
     print(f"registering 10,000 buffers {few:.2f} s, 100,000 {many:.2f} s: {many / few:.1f} (aim: at most 15)")
 

@@ -24,6 +24,5 @@ def draw(samples: Samples, path: Path) -> None:
         axes.set_title(f"{COLUMNS[column]}\n({'lower' if column == 'rtt' else 'higher'} is better)", fontsize=9)
         axes.set_yticks(range(len(names)), names)
         axes.set_ylim(len(names) - 0.4, -0.6)
-        axes.set_xscale("log" if column == "rtt" else "linear")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
