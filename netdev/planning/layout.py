@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from netdev.config.values import Config
@@ -43,24 +43,24 @@ class Layout:
         self.topology = topology = Topology(host, config)
         self.nets = [topology.net_of(nic.part) for nic in nics]
         self._types: dict[int | None, list[PathType]] = {}
-        ways = {}
+        ways, step = {}, cache(_step)
+        wires = [self._wire(at) for at in range(len(nics))]
         for gpu in dict.fromkeys(seat.gpu for seat in seats):
             # A rank without a GPU runs beside its NIC.
             paths = [topology.path((net.cpu_node or net) if gpu is None else gpu, net) for net in self.nets]
             self._types[gpu] = [path.type for path in paths]
-            ways[gpu] = [self._way(path.links, at) for at, path in enumerate(paths)]
+            ways[gpu] = [(*map(step, path.links[:-1]), *wire) for path, wire in zip(paths, wires, strict=True)]
         self.ways = [ways[seat.gpu] for seat in seats]
         self._outcomes: dict[tuple[int | None, ...], list[Outcome]] = {}
 
-    def _way(self, links: Sequence[Link], at: int) -> solver.Way:
-        nic = self.nics[at]
+    def _wire(self, at: int) -> solver.Way:
+        """Return the end of every way to a NIC: the cable, if others share it, and the NIC's own link."""
+        nic, net = self.nics[at], self.nets[at]
         # A VLAN, a bond or an RDMA port may know a speed that the hardware under it does not.
-        speed = links[-1].bandwidth if nic.speed_mbps == self.nets[at].speed_mbps else nic.counted_mbps / 8000
-        way = [solver.Link(link, link.bandwidth, _distance(link)) for link in links[:-1]]
+        speed = net.bandwidth if nic.speed_mbps == net.speed_mbps else nic.counted_mbps / 8000
         sharing = [other.counted_mbps / 8000 for other in self.nics if other.wire == nic.wire]
-        if len(sharing) > 1:
-            way.append(solver.Link(nic.wire, max(sharing)))
-        return (*way, solver.Link(at, speed))
+        cable = [solver.Link(nic.wire, max(sharing))] if len(sharing) > 1 else []
+        return (*cable, solver.Link(at, speed))
 
     @cached_property
     def best(self) -> tuple[int | None, ...]:
@@ -140,6 +140,10 @@ class Layout:
         shared = f"; {users[first]} ranks share it" if users[first] > 1 else ""
         more = f"; {len(nics) - 1} more to add bandwidth" if len(nics) > 1 else ""
         return reason + shared + more
+
+
+def _step(link: Link) -> solver.Link:
+    return solver.Link(link, link.bandwidth, _distance(link))
 
 
 def _distance(link: Link) -> int:

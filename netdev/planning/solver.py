@@ -10,8 +10,9 @@ another only where some way does, so in PCIe trees under a mesh of sockets each 
 """
 
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from heapq import heappop, heappush
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -168,6 +169,7 @@ class _Network:
         self.first_rank = 2 * len(self.links)  # the ranks' own nodes follow the links'
         self.limits: list[int] = []
         self.loads: list[int] = []
+        self.potentials: list[int] = []  # by node
         self.arrivals: list[Counter[int]] = []  # by link: the units that enter it, by the node that they come from
 
     def rates(self) -> list[float]:
@@ -186,6 +188,7 @@ class _Network:
         """Find a cheapest flow in which every rank gets ``rate``; False if there is none."""
         self.limits = [int(link.capacity / rate + _TOLERANCE) for link in self.links]
         self.loads = list(self.taken)
+        self.potentials = [0] * (self.first_rank + len(self.entries))
         self.arrivals = [Counter() for _ in self.links]
         return all(self._add(self.first_rank + source) for source in self.source_of)
 
@@ -222,22 +225,26 @@ class _Network:
         return cross + [(source, 0) for source, units in self.arrivals[link].items() if units]
 
     def _add(self, start: int) -> bool:
-        """Send one more unit along the cheapest residual path (Bellman-Ford, since undoing a link has a gain)."""
-        costs, before, queue = {start: 0}, {}, deque([start])
-        queued = {start}
-        while queue:
-            node = queue.popleft()
-            queued.remove(node)
-            for target, cost in self._arcs(node):
-                if target not in costs or costs[node] + cost < costs[target]:
-                    costs[target], before[target] = costs[node] + cost, node
-                    if target not in queued:
-                        queued.add(target)
-                        queue.append(target)
-        ends = [2 * last + 1 for last in self.nic_of if 2 * last + 1 in costs]
-        if not ends:
+        """Send one more unit along the cheapest residual path, by Dijkstra's search, which ends at the first NIC.
+
+        Undoing a link has a gain, so costs are taken relative to the nodes' potentials, under which none is negative.
+        """
+        costs, before, heap, potentials = {start: 0}, {}, [(0, start)], self.potentials
+        while heap:
+            cost, node = heappop(heap)
+            if cost > costs[node]:
+                continue
+            if node % 2 and node // 2 in self.nic_of:
+                break
+            for target, step in self._arcs(node):
+                total = cost + step + potentials[node] - potentials[target]
+                if target not in costs or total < costs[target]:
+                    costs[target], before[target] = total, node
+                    heappush(heap, (total, target))
+        else:
             return False
-        node = min(ends, key=costs.__getitem__)
+        for reached, own in costs.items():
+            potentials[reached] += min(own - cost, 0)
         while node != start:
             self._push(before[node], node)
             node = before[node]
