@@ -11,6 +11,8 @@ from netdev.model.errors import InputError, InvalidArgument
 def as_path(given: object, what: str) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise InvalidArgument(f"{what}, not {given!r:.60}")
+    if given == "":  # as an unset shell variable gives it; Path would make it the current folder
+        raise InvalidArgument("a path is empty")
     return Path(given)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from netdev.config.files import as_path, read_text
-from netdev.config.schema import Place, build, check, keys_of
+from netdev.config.schema import Place, build, check, key_of, keys_of
 from netdev.config.values import Config, Timeouts
 from netdev.model.errors import InputError
 
@@ -26,10 +26,12 @@ MAX_FILE_BYTES = 16 << 20
 def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
     """Return the configuration in force. Each argument is a key of the file; None leaves it alone.
 
-    ``source`` is a file, by default NETDEV_CONFIG's. A Config is taken as it is, without the environment.
+    ``source`` is a file, by default NETDEV_CONFIG's. A Config is checked, and the environment left out.
     """
-    if isinstance(source, Config):
-        config = source
+    keys, nowhere = keys_of(Config), Place("")
+    given = {key_of(key, keys, nowhere): value for key, value in arguments.items() if value is not None}
+    if isinstance(source, Config):  # a dataclass takes any value, so its own are checked as arguments are
+        config, given = source, {key: getattr(source, key) for key in keys} | given
     else:
         path = source or os.environ.get("NETDEV_CONFIG", "").strip()
         config = _read_file(as_path(path, "a configuration is a Config or a path")) if path else Config()
@@ -38,9 +40,7 @@ def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
                 _warn_if_mistyped(name)
         config = _with_environment(config, "NETDEV_", _SET_BY_VARIABLES)
         config = replace(config, timeouts=_with_environment(config.timeouts, "NETDEV_TIMEOUT_", keys_of(Timeouts)))
-    keys = keys_of(Config)
-    given = {key: check(keys[key], value, Place("", key)) for key, value in arguments.items() if value is not None}
-    return replace(config, **given)
+    return replace(config, **{key: check(keys[key], value, nowhere / key) for key, value in given.items()})
 
 
 def backend_options(kind: type[T], name: str, config: Config, by_argument: Mapping[str, Mapping[str, Any]]) -> T:
@@ -49,8 +49,9 @@ def backend_options(kind: type[T], name: str, config: Config, by_argument: Mappi
     options = build(kind, _options_of(name, config.options), in_file / "options" / name)
     options = _with_environment(options, f"NETDEV_{name.upper().replace('-', '_')}_", keys_of(kind))
     arguments = _options_of(name, by_argument)
-    given = build(kind, arguments, Place("") / "options" / name)
-    return _changed(options, {key: getattr(given, key) for key in keys_of(kind) if key in arguments})
+    place, keys = Place("") / "options" / name, keys_of(kind)
+    given, named = build(kind, arguments, place), [key_of(typed, keys, place) for typed in arguments]
+    return _changed(options, {key: getattr(given, key) for key in named})
 
 
 @cache  # so that it warns once

@@ -36,6 +36,14 @@ class Place:
         return InputError(": ".join(part for part in (self.origin, self.key, message) if part))
 
 
+def key_of(typed: object, keys: Mapping[str, Any], place: Place) -> str:
+    """Return the key that a user meant, whatever its letter case and dashes, or raise InputError."""
+    key = str(typed).strip().lower().replace("-", "_")
+    if key not in keys:
+        raise (place / str(typed)).error(f"unknown key; {nearest(key, keys)}")
+    return key
+
+
 def keys_of(kind: Any) -> dict[str, Any]:
     """Return the keys that a file may set in a dataclass, with their types."""
     hints = get_type_hints(kind)
@@ -47,9 +55,7 @@ def build(kind: type[T], data: object, place: Place) -> T:
     keys = keys_of(kind)
     checked: dict[str, Any] = {}
     for typed, value in _table(data, place).items():
-        key = typed.strip().lower().replace("-", "_")
-        if key not in keys:
-            raise (place / typed).error(f"unknown key; {nearest(key, keys)}")
+        key = key_of(typed, keys, place)
         if key in checked:
             raise (place / typed).error("given twice")
         checked[key] = check(keys[key], value, place / typed)

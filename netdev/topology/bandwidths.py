@@ -3,8 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from netdev.config.files import nearest
-from netdev.config.schema import Place
+from netdev.config.schema import Place, key_of
 from netdev.config.values import Config
 from netdev.model.host import Cpu, Gpu, GpuLink, GpuLinkKind
 
@@ -49,13 +48,11 @@ def figures_of(config: Config | None) -> Figures:
     """Return the table with the configuration's overrides."""
     if config is None or not config.bandwidths:
         return FIGURES
-    figures = dict(FIGURES)
+    figures, place = dict(FIGURES), Place(str(config.source or ""), "bandwidths")
     for typed, value in config.bandwidths.items():
-        key, place = typed.lower().replace("-", "_"), Place(str(config.source or ""), "bandwidths") / typed
-        if key not in FIGURES:
-            raise place.error(f"unknown key; {nearest(key, FIGURES)}")
+        key = key_of(typed, FIGURES, place)
         if not 0 < value < math.inf:
-            raise place.error(f"a bandwidth is a number of GB/s above 0, not {value}")
+            raise (place / typed).error(f"a bandwidth is a number of GB/s above 0, not {value}")
         figures[key] = value
     return figures
 

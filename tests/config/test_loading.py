@@ -1,8 +1,10 @@
 import json
+from dataclasses import dataclass
 
 import pytest
 
 from netdev import Config, InputError, JfcMode, NetDevInfo, NetDevManager, Timeouts, load_config
+from netdev.config.loading import backend_options
 from tests.support import ROOT, cli
 
 CLEAN = """backends = ["mock"]
@@ -141,3 +143,23 @@ def test_a_mistyped_variable_gets_a_warning(monkeypatch):
     monkeypatch.setenv("NETDEV_BACKEND", "mock")
     monkeypatch.setenv("NETDEV_SECRET", "not a setting, and no mistake")
     assert cli("backends").stderr == "netdev: warning: NETDEV_BACKEND is ignored; did you mean NETDEV_BACKENDS?\n"
+
+
+def test_an_unknown_argument_is_named_as_an_unknown_key_is():
+    with pytest.raises(InputError, match="backend: unknown key; the nearest valid one is 'backends'"):
+        load_config(backend="mock")
+
+
+def test_a_config_built_by_hand_is_read_as_a_file_would_be():
+    config = load_config(Config(backends="mock", jfc_mode="ccu_poll", devices=[{"rank": 1, "addr": "10.0.0.1"}]))
+    assert (config.backends, config.jfc_mode, config.devices[0].info.rank) == (("mock",), JfcMode.CCU_POLL, 1)
+    with pytest.raises(InputError, match="nics: expected text"):
+        load_config(Config(nics=["eth0"]))
+
+
+def test_an_option_given_by_argument_counts_in_any_spelling():
+    @dataclass(frozen=True)
+    class Options:
+        queue_depth: int = 1
+
+    assert backend_options(Options, "mine", Config(), {"mine": {"Queue-Depth": 7}}) == Options(7)
