@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from netdev.discovery.stacking import functions_under
 from netdev.model.errors import PlanError
 from netdev.model.host import Host, Interface
 from netdev.planning.nics import Fabric, Nic, Survey
 from netdev.planning.planner import Wishes, make_plan
 from netdev.planning.values import HostPlan
-from netdev.planning.wording import listed
+from netdev.planning.wording import ranks_text
 
 
 def list_nics(host: Host, wishes: Wishes) -> dict[str, Any]:
@@ -19,10 +20,12 @@ def list_nics(host: Host, wishes: Wishes) -> dict[str, Any]:
         problem = str(error)
     survey = Survey(host)
     functions = {function.key: function for function in host.pci}
+    bonded = functions_under(host.interfaces)
     uses = _uses(plan) if plan else {}
     rows = []
     for nic in survey.nics:
         function = functions.get(nic.pci or "")
+        nodes = {functions[key].numa for key in bonded.get(nic.name, [nic.pci]) if key in functions}
         own = nic.interface if nic.fabric is Fabric.TCP else nic.rdma
         rows.append(
             {
@@ -36,7 +39,7 @@ def list_nics(host: Host, wishes: Wishes) -> dict[str, Any]:
                 "speed_mbps": nic.speed_mbps,
                 "mtu": own.mtu if own else None,
                 "pci": function.address if function else nic.pci,
-                "numa": function.numa if function else None,
+                "numa": nodes.pop() if len(nodes) == 1 else None,
             }
         )
     return {"hostname": host.hostname, "nics": rows, "why_no_plan": problem}
@@ -47,7 +50,7 @@ def _uses(plan: HostPlan) -> dict[tuple[str | None, int | None], str]:
     for device in plan.devices:
         key = device.nic, device.port
         ranks = [choice.rank for choice in plan.ranks if key in [(own.nic, own.port) for own in choice.devices]]
-        jobs[key] = [f"chosen for rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}" if ranks else "for a hidden GPU"]
+        jobs[key] = [f"chosen for {ranks_text(ranks)}" if ranks else "for a hidden GPU"]
         if device.interface and device.port is not None:
             jobs.setdefault((device.interface, None), []).append(f"the interface of {device.label}")
     if plan.control.interface:

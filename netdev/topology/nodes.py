@@ -59,6 +59,7 @@ class Node:
         self.links: list[Link] = []  # from here, widest first
         self.speed_gts: float | None = None  # the most that both ends of its PCIe link can do
         self.width: int | None = None
+        self.cpu_assumed = False  # it has no NUMA node of its own, and hangs under the first, as in NCCL
 
     @property
     def cpu_node(self) -> "CpuNode | None":
@@ -70,12 +71,13 @@ class Node:
 
     @property
     def numa(self) -> int | None:
-        return node.cpu.numa if (node := self.cpu_node) else None
+        """None where it is unknown, or where a bond spans several."""
+        return node.cpu.numa if (node := self.cpu_node) and not self.cpu_assumed else None
 
     @property
     def affinity(self) -> str | None:
         """The CPUs near it, as taskset and the kernel list them."""
-        return node.cpu.cpus if (node := self.cpu_node) else None
+        return node.cpu.cpus if (node := self.cpu_node) and not self.cpu_assumed else None
 
     @property
     def uplink(self) -> "Link | None":

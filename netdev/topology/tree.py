@@ -57,8 +57,10 @@ class _Grower:
         for gpu in gpus:
             if gpu.pci is None:
                 _adopt(self._cpu(None), gpu)
+                gpu.cpu_assumed = self._is_assumed(None)
         for net, numa in nets:
             _adopt(self.card_of[net.pci.key] if net.pci else self._placeless_card(numa), net)
+            net.cpu_assumed = net.pci is None and self._is_assumed(numa)
         return list(self.cpus.values())
 
     def _nets(self) -> list[tuple[NetNode, int | None]]:
@@ -162,6 +164,9 @@ class _Grower:
 
     def _cpu(self, numa: int | None) -> CpuNode:
         return self.cpus.get(numa) or next(iter(self.cpus.values()))
+
+    def _is_assumed(self, numa: int | None) -> bool:
+        return numa not in self.cpus and len(self.cpus) > 1
 
     def _placeless_card(self, numa: int | None) -> Node:
         cpu = self._cpu(numa)

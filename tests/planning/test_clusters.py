@@ -180,10 +180,11 @@ def test_the_option_that_conflicts_with_a_rank_table_is_named():
 
 
 @pytest.mark.parametrize(
-    ("second", "expected"), [("card", ["PIX", "SYS"]), ("socket", ["PHB", "SYS"]), ("far", ["PHB", "SYS"])]
+    ("second", "expected", "numa"),
+    [("card", ["PIX", "SYS"], 0), ("socket", ["PHB", "SYS"], 0), ("far", ["PHB", "SYS"], None)],
 )
-def test_a_bond_is_near_a_gpu_only_if_all_of_it_is(second, expected):
-    machine = Machine()
+def test_a_bond_is_near_a_gpu_only_if_all_of_it_is(second, expected, numa, tmp_path):
+    machine = Machine(cpus=[{"numa": 0, "cpus": "0-3"}, {"numa": 1, "cpus": "4-7"}])
     near, far = machine.switch(0), machine.switch(1)
     machine.gpu(near), machine.gpu(far)
     first = machine.slot(NIC, near)
@@ -199,3 +200,16 @@ def test_a_bond_is_near_a_gpu_only_if_all_of_it_is(second, expected):
     for name in ("bond0", "bond0.7"):
         assert [topology.path(topology.gpu(at), topology.net(name)).type.name for at in (0, 1)] == expected
     assert [choice.path for choice in netdev.plan(machine.host).ranks] == expected
+    listed = cli_json("show", "--from", machine.save(tmp_path))["hosts"][0]["nics"]
+    assert {nic["numa"] for nic in listed if nic["nic"].startswith("bond0")} == {numa}
+    machine.data["gpus"] = []
+    choice = netdev.select(host=machine.host)
+    assert (choice.nic, choice.numa, choice.cpus) == ("bond0.7", numa, None if numa is None else "0-3")
+
+
+@pytest.mark.parametrize(("lists", "expected"), [(["0-3"], "0-3"), (["0-3", "4-7"], None)])
+def test_a_device_with_no_place_has_cpus_only_on_a_host_of_one_numa_node(lists, expected):
+    machine = Machine(cpus=[{"numa": numa, "cpus": cpus} for numa, cpus in enumerate(lists)])
+    assert netdev.select(host=machine.host).cpus == expected
+    machine.data["gpus"] = [{"index": 0}]
+    assert netdev.select(host=machine.host).cpus == expected
