@@ -13,6 +13,10 @@ HOST = {"format": "netdev-host/1", "hostname": "a"}
     [
         (lambda: netdev.load_hosts(["a.json"]), "write .paths"),
         (lambda: netdev.load_host(None), "not None"),
+        (lambda: netdev.load_hosts(""), "a path is empty"),
+        (lambda: netdev.load_rank_table({}), "from a path"),
+        (lambda: netdev.dump_rank_table("a.json"), "takes a Plan"),
+        (lambda: netdev.overlay("a.json", "b.xml"), "load_host"),
         (lambda: netdev.dump_host("a.json"), "takes a Host"),
         (lambda: netdev.Topology("a.json"), "load_host"),
         (lambda: netdev.NetDevManager(config={"nics": "eth0"}), "a Config or a path"),

@@ -1,13 +1,12 @@
 """netdev doctor"""
 
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
 import click
 
-from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.options import config_option, from_option, json_option, nics_option, peer_option, ranks_option
 from netdev.cli.output import print_json, print_wrapped, warn
-from netdev.cli.plan import nics_option, peer_option, ranks_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.api import examine
@@ -22,7 +21,7 @@ from netdev.planning.wording import counted, listed
 @nics_option
 @config_option
 @json_option
-def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+def command(sources: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Find the faults of a host, and the differences between hosts. No packet is sent."""
     wishes = wishes_of(**options)
     hosts = hosts_from(sources, wishes.config)
@@ -49,5 +48,6 @@ def _print(report: Report, hosts: int) -> None:
         print_finding(finding)
     for text in report.unknown:
         print_wrapped(f"unknown: {text}")
-    errors, warnings = (sum(item.severity is level for item in report.findings) for level in list(Severity)[:2])
+    counts = Counter(finding.severity for finding in report.findings)
+    errors, warnings = counts[Severity.ERROR], counts[Severity.WARNING]
     click.echo(f"{counted(hosts, 'host')}: {counted(errors, 'error')}, {counted(warnings, 'warning')}")

@@ -1,23 +1,16 @@
 """netdev env"""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import click
 
-from netdev.cli.options import json_option
+from netdev.cli.options import host_option, json_option, local_rank_option, plan_options
 from netdev.cli.output import print_json, warn
-from netdev.cli.plan import plan_options
-from netdev.cli.snapshot import host_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.exports.api import export
 from netdev.planning.launch import Launch, read_launch
-
-local_rank_option = click.option(
-    "--local-rank", type=int, metavar="N", help="For one rank; by default the launcher's, or else the whole host."
-)
 
 
 @click.command()
@@ -30,7 +23,7 @@ def command(
     frameworks: tuple[str, ...],
     name: str | None,
     local_rank: int | None,
-    sources: tuple[Path, ...],
+    sources: tuple[str, ...],
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -41,7 +34,7 @@ def command(
     wishes = wishes_of(**options)
     hosts = hosts_from(sources, wishes.config)
     exports = export(frameworks, hosts, wishes, local_rank, Launch() if sources else read_launch(os.environ), name)
-    for warning in exports.warnings:
+    for warning in (*exports.warnings, *(exports.leftovers if as_json else ())):
         warn(warning)
     if as_json:
         print_json(exports.variables)

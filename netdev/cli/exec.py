@@ -2,23 +2,27 @@
 
 import os
 import signal
-from pathlib import Path
 from typing import Any
 
 import click
 
-from netdev.cli.env import local_rank_option
+from netdev.cli.options import host_option, local_rank_option, plan_options
 from netdev.cli.output import printable, warn
-from netdev.cli.plan import plan_options
-from netdev.cli.snapshot import host_option
-from netdev.discovery.sources import hosts_from
+from netdev.discovery.sources import hosts_from, warn_of_first
 from netdev.planning.api import wishes_of
 from netdev.planning.exports.api import export
 from netdev.planning.launch import bind_to, read_launch
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--framework", "-f", "frameworks", multiple=True, metavar="NAME", help="Set only this one's variables.")
+@click.option(
+    "--framework",
+    "-f",
+    "frameworks",
+    multiple=True,
+    metavar="NAME",
+    help="Set only this framework's variables; repeat it for more. netdev env --help lists them.",
+)
 @click.option("--keep", is_flag=True, help="Leave variables that are already set as they are.")
 @click.option("--bind", is_flag=True, help="Run on the CPUs near the rank's GPU.")
 @host_option
@@ -31,7 +35,7 @@ def command(
     bind: bool,
     name: str | None,
     local_rank: int | None,
-    sources: tuple[Path, ...],
+    sources: tuple[str, ...],
     arguments: tuple[str, ...],
     **options: Any,
 ) -> None:
@@ -41,9 +45,9 @@ def command(
     status are its own.
     """
     wishes = wishes_of(**options)
-    exports = export(
-        frameworks or None, hosts_from(sources, wishes.config), wishes, local_rank, read_launch(os.environ), name
-    )
+    hosts = hosts_from(sources, wishes.config)
+    warn_of_first(hosts, name)  # or every machine of a job would silently announce the first one's address
+    exports = export(frameworks or None, hosts, wishes, local_rank, read_launch(os.environ), name)
     environment, changes = exports.applied_to(os.environ, keep=keep)
     unbound = bind_to(exports.rank.cpus if exports.rank else None) if bind else None
     for warning in (*exports.warnings, *changes, *([unbound] if unbound else [])):

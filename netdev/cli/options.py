@@ -1,11 +1,13 @@
 """The options that commands share."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from netdev.config.loading import load_config
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _load(context: click.Context, _option: click.Parameter, path: str | None) -> Any:
@@ -20,6 +22,32 @@ from_option = click.option(
     "sources",
     multiple=True,
     metavar="PATH",
-    type=click.Path(path_type=Path, readable=False),
-    help="In place of this machine: a host file, a folder of them, a sysfs tree, or NCCL, RCCL or hwloc XML.",
+    type=click.Path(readable=False),
+    help="In place of this machine: a host file, a folder of them, a sysfs tree, or NCCL, RCCL or hwloc XML. "
+    "Repeat it for more hosts.",
 )
+host_option = click.option(
+    "--host", "name", metavar="NAME", help="Which host, where --from gives several. By default the first."
+)
+skeleton_option = click.option(
+    "--skeleton",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    help="A cloud vendor's NCCL XML, to lay over a flat VM's devices.",
+)
+local_rank_option = click.option(
+    "--local-rank", type=int, metavar="N", help="For one rank; by default the launcher's, or else the whole host."
+)
+peer_option = click.option("--peer", metavar="ADDR", help="An IP address that must be reached, such as the job's root.")
+ranks_option = click.option("--ranks", type=int, metavar="N", help="Ranks on each host; by default one for each GPU.")
+nics_option = click.option(
+    "--nics", metavar="FILTER", help="NICs to use, as NCCL lists them ([^][=]NAME[:PORT],...) or by CIDR."
+)
+require_option = click.option("--require", metavar="rdma", help="Fail rather than fall back to TCP.")
+
+
+def plan_options(function: F) -> F:
+    """Add --from, and the options that ``wishes_of`` takes."""
+    for option in (config_option, require_option, nics_option, ranks_option, peer_option, from_option):
+        function = option(function)
+    return function

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import click
 
@@ -30,7 +29,7 @@ _WIDEST_MAP = 72
 @config_option
 @json_option
 def command(
-    sources: tuple[Path, ...], rank: int | None, other: int | None, form: str | None, config: Config, as_json: bool
+    sources: tuple[str, ...], rank: int | None, other: int | None, form: str | None, config: Config, as_json: bool
 ) -> None:
     """Show how the ranks of some hosts reach each other. No packet is sent."""
     if form == "svg" and (as_json or rank is not None or other is not None):

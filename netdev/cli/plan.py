@@ -1,12 +1,10 @@
 """netdev plan"""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.options import json_option, nics_option, plan_options, require_option
 from netdev.cli.output import print_json, print_table, print_wrapped, warn
 from netdev.discovery.sources import hosts_from
 from netdev.model.errors import InvalidArgument
@@ -16,22 +14,9 @@ from netdev.planning.ranktable.reader import load_rank_table
 from netdev.planning.ranktable.table import RankTable
 from netdev.planning.ranktable.writer import dump_rank_table
 from netdev.planning.values import Choice, HostPlan
+from netdev.planning.wording import ranks_text
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-peer_option = click.option("--peer", metavar="ADDR", help="An IP address that must be reached, such as the job's root.")
-ranks_option = click.option("--ranks", type=int, metavar="N", help="Ranks on each host; by default one for each GPU.")
-nics_option = click.option(
-    "--nics", metavar="FILTER", help="NICs to use, as NCCL lists them ([^][=]NAME[:PORT],...) or by CIDR."
-)
-require_option = click.option("--require", metavar="rdma", help="Fail, and do not fall back to TCP.")
-
-
-def plan_options(function: F) -> F:
-    """Add --from, and the options that ``wishes_of`` takes."""
-    for option in (config_option, require_option, nics_option, ranks_option, peer_option, from_option):
-        function = option(function)
-    return function
+__all__ = ["command", "nics_option", "require_option"]
 
 
 @click.command()
@@ -40,7 +25,7 @@ def plan_options(function: F) -> F:
 @click.option("--as-rank-table", is_flag=True, help="Print the plan as an HCCL 1.0 rank table.")
 @json_option
 def command(
-    sources: tuple[Path, ...], rank_table: str | None, as_rank_table: bool, as_json: bool, **options: Any
+    sources: tuple[str, ...], rank_table: str | None, as_rank_table: bool, as_json: bool, **options: Any
 ) -> None:
     """Choose a device for each rank, and say why."""
     if rank_table is not None:
@@ -76,7 +61,7 @@ def _print_rank_table(table: RankTable, as_json: bool) -> None:
         return
     fields = ("rank", "host", "dev_id", "protocol", "port_type", "addr")
     rows = ([row[field] for field in fields] for row in document["ranks"])
-    print_table(("rank", "server", "device", "protocol", "port", "address"), rows)
+    print_table(("rank", "server", "device", "protocol", "port type", "address"), rows)
 
 
 def _print_host(plan: HostPlan) -> None:
@@ -86,12 +71,12 @@ def _print_host(plan: HostPlan) -> None:
     print_wrapped(f"{plan.host.hostname}: control address {where} ({control.why})")
     columns = ("rank", "GPU", "NIC", "address", "GID", "path", "GB/s", "CPUs")
     print_table(columns, [row for choice in plan.ranks for row in _rows(choice)])
-    reasons: dict[str, list[str]] = {}
+    reasons: dict[str, list[int]] = {}
     for choice in plan.ranks:
         fallback = f"; falls back to {choice.fallbacks[0].label}" if len(plan.ranks) == 1 and choice.fallbacks else ""
-        reasons.setdefault(choice.why + fallback, []).append(str(choice.rank))
+        reasons.setdefault(choice.why + fallback, []).append(choice.rank)
     for why, ranks in reasons.items():
-        print_wrapped(f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)}: {why}")
+        print_wrapped(f"{ranks_text(ranks)}: {why}")
     rejected: dict[str, list[str]] = {}
     for item in plan.rejected:
         rejected.setdefault(item.why, []).append(item.label)

@@ -1,13 +1,11 @@
 """netdev show"""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.options import config_option, from_option, json_option, nics_option, peer_option
 from netdev.cli.output import print_json, print_table, warn
-from netdev.cli.plan import nics_option, peer_option
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.listing import list_nics
@@ -19,7 +17,7 @@ from netdev.planning.listing import list_nics
 @nics_option
 @config_option
 @json_option
-def command(sources: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+def command(sources: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """List every NIC, usable or not, and why."""
     wishes = wishes_of(**options)
     hosts = [list_nics(host, wishes) for host in hosts_from(sources, wishes.config)]

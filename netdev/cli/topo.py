@@ -1,21 +1,21 @@
 """netdev topo"""
 
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
-from netdev.cli.options import config_option, from_option, json_option
+from netdev.cli.options import config_option, from_option, host_option, json_option, skeleton_option
 from netdev.cli.output import console, print_json, warn
-from netdev.cli.snapshot import host_option, skeleton_option
 from netdev.config.values import Config
 from netdev.discovery.sources import host_from
 from netdev.model.errors import InvalidArgument, PlanError
 from netdev.planning.api import plan
+from netdev.planning.planner import visible_gpus
+from netdev.planning.wording import ranks_text
 from netdev.topology import Node, PathRules, Topology
 from netdev.topology.report import check_size, report
 
-FORMATS = ("text", "json", "nccl-xml", "dot", "svg")
+FORMATS = ("text", "nccl-xml", "dot", "svg")
 MAX_PLANNED_GPUS = 72
 
 
@@ -33,9 +33,9 @@ MAX_PLANNED_GPUS = 72
 @config_option
 @json_option
 def command(
-    sources: tuple[Path, ...],
+    sources: tuple[str, ...],
     name: str | None,
-    skeleton: Path | None,
+    skeleton: str | None,
     form: str | None,
     as_nccl: bool,
     gdr_level: str | None,
@@ -45,7 +45,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Show how every GPU reaches every NIC, and how fast."""
-    if as_json and form not in (None, "json"):
+    if as_json and form is not None:
         raise InvalidArgument(f"--json and --format {form} ask for different outputs")
     host = host_from(sources, config, name, skeleton)
     rules = PathRules.from_env(host.env)
@@ -58,7 +58,7 @@ def command(
         return
     check_size(topology)
     marks, uses = _chosen(topology, config)
-    if as_json or form == "json":
+    if as_json:
         print_json(report(topology, rules, marks))
     elif form in ("dot", "svg"):
         drawing = topology.to_dot(marks) if form == "dot" else topology.to_svg(marks)
@@ -81,11 +81,12 @@ def _chosen(topology: Topology, config: Config) -> tuple[dict[Node, str], dict[N
         choices = plan(topology.host, config=config).ranks
     except PlanError:  # netdev plan says why, and such a host is the one most worth seeing
         return {}, {}
-    ranks: dict[Node, list[str]] = {}
+    ranks: dict[Node, list[int]] = {}
     uses: dict[Node, list[Node]] = {}
+    gpus = visible_gpus(topology.host)
     for choice in choices:
         for net in (topology.net(device.label) for device in choice.devices if device.nic):
-            ranks.setdefault(net, []).append(str(choice.rank))
-            user = topology.gpu(choice.dev_id) if topology.gpus else net.cpu_node
+            ranks.setdefault(net, []).append(choice.rank)
+            user = net.cpu_node if choice.gpu is None else topology.gpu(gpus[choice.gpu].index)
             uses.setdefault(user or net, []).append(net)
-    return {net: f"rank{'s' * (len(its) > 1)} {', '.join(its)}" for net, its in ranks.items()}, uses
+    return {net: ranks_text(its) for net, its in ranks.items()}, uses

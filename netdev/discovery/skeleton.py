@@ -13,6 +13,9 @@ def overlay(host: Host, skeleton: Host) -> Host:
 
     Names, addresses and port speeds stay the host's. A skeleton that lists none of its devices is an error.
     """
+    for given in (host, skeleton):
+        if not isinstance(given, Host):
+            raise InvalidArgument(f"overlay takes two Hosts, as netdev.load_host returns, not {given!r:.60}")
     bridges = {function.parent for function in host.pci}
     switches = {function.parent for function in skeleton.pci}
     places = {function.address: function for function in reversed(skeleton.pci) if function.key not in switches}

@@ -11,7 +11,7 @@ from netdev.discovery.skeleton import overlay
 from netdev.model.errors import InvalidArgument
 from netdev.model.host import Host
 
-__all__ = ["MAX_FILE_BYTES", "PathLike", "host_from", "host_names", "hosts_from", "load_host", "load_hosts", "place_of"]
+__all__ = ["MAX_FILE_BYTES"]
 
 
 def host_names(hosts: Sequence[Host]) -> list[str]:
@@ -26,8 +26,8 @@ def place_of(name: str, hosts: Sequence[Host]) -> int:
     if name in names:
         return names.index(name)
     if alike := [own for own, host in zip(names, hosts, strict=True) if host.hostname == name]:
-        raise InvalidArgument(f"--host: {len(alike)} hosts are called {name!r}; say which, as in {alike[-1]!r}")
-    raise InvalidArgument(f"--host: there is no host {name!r}; {nearest(name, names)}")
+        raise InvalidArgument(f"{len(alike)} hosts are called {name!r}; say which, as in {alike[-1]!r}")
+    raise InvalidArgument(f"there is no host {name!r}; {nearest(name, names)}")
 
 
 def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
@@ -44,12 +44,17 @@ def hosts_from(paths: Sequence[PathLike], config: ConfigLike) -> list[Host]:
     return hosts
 
 
+def warn_of_first(hosts: Sequence[Host], name: str | None) -> None:
+    if name is None and len(hosts) > 1:
+        first = hosts[0].hostname
+        log.warning("--from gives %d hosts, and this is the first, %s; --host names another", len(hosts), first)
+
+
 def host_from(paths: Sequence[PathLike], config: ConfigLike, name: str | None, skeleton: PathLike | None) -> Host:
     """Return the one host of a command that shows one: the named or else the first, with a skeleton laid over it."""
     hosts = hosts_from(paths, config)
     names = [host.hostname for host in hosts]
-    if name is None and len(hosts) > 1:
-        log.warning("--from gives %d hosts, and this is the first, %s; --host names another", len(hosts), names[0])
+    warn_of_first(hosts, name)
     place = 0 if name is None else names.index(name) if name in names else place_of(name, hosts)
     if name is not None and names.count(name) > 1:
         log.warning("%d hosts are called %s, and this is %s", names.count(name), name, host_names(hosts)[place])

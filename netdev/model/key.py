@@ -26,7 +26,7 @@ def parse_address(value: str | Address) -> Address:
     return address
 
 
-def _index(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
         raise InvalidArgument(f"{name} must be a whole number from 0, not {value!r}")
     return operator.index(value)
@@ -55,10 +55,10 @@ class NetDevInfo:
         addr: str | Address | None = None,
     ) -> None:
         vars(self).update(
-            rank=_index("rank", rank),
+            rank=whole_number("rank", rank),
             port_type=PortType.parse(port_type),
             protocol=Protocol.parse(protocol),
-            dev_id=_index("dev_id", dev_id),
+            dev_id=whole_number("dev_id", dev_id),
             addr=None if addr is None else parse_address(addr),
         )
 

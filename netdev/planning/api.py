@@ -1,19 +1,18 @@
 """``netdev.plan`` and ``netdev.select``: they check arguments and read the machine, then leave it to the planner."""
 
 import logging
-import operator
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from netdev.config.loading import ConfigLike, load_config
 from netdev.config.values import Config, PinnedDevice
+from netdev.discovery.files import PathLike, load_hosts
 from netdev.discovery.live import discover
-from netdev.discovery.sources import PathLike, load_hosts
+from netdev.discovery.spelling import pci_address
 from netdev.model.errors import InvalidArgument, PlanError
 from netdev.model.host import Host
-from netdev.model.key import Address
+from netdev.model.key import Address, whole_number
 from netdev.planning.addresses import parse_peer
 from netdev.planning.filters import NicFilter
 from netdev.planning.launch import Launch, read_launch
@@ -72,7 +71,7 @@ def select(
     launch = read_launch(os.environ) if host is None else Launch()
     rank = (launch.rank or 0) if rank is None else whole_number("rank", rank)
     wishes = under_launcher(wishes, machine, replace(launch, root=None))
-    count = wishes.ranks or len(visible_gpus(machine)) or 1
+    count = wishes.ranks_on(machine)
     local = (launch.local_rank if launch.local_rank is not None and launch.rank in (None, rank) else rank) % count
     if gpu is not None:
         local = _local_rank_on(machine, gpu, local, count)
@@ -117,15 +116,10 @@ def hosts_of(hosts: Hosts, config: Config) -> list[Host]:
     return found
 
 
-def whole_number(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
-        raise InvalidArgument(f"{name} must be a whole number from 0, not {value!r}")
-    return operator.index(value)
-
-
 def under_launcher(wishes: Wishes, host: Host, launch: Launch) -> Wishes:
     """Fill in what a launcher knows. Up to one rank a GPU, the plan is the same however many are started."""
-    if wishes.ranks is None and launch.local_size and len(host.gpus) < launch.local_size <= MAX_RANKS_PER_HOST:
+    seats = len(host.gpus) if visible_gpus(host) else 0  # with every GPU hidden, the job uses none
+    if wishes.ranks is None and launch.local_size and seats < launch.local_size <= MAX_RANKS_PER_HOST:
         wishes = replace(wishes, ranks=launch.local_size)
     if wishes.peer is None and launch.root is not None:
         wishes = replace(wishes, peer=launch.root, peer_is_root=True)
@@ -144,7 +138,7 @@ def as_rank(wishes: Wishes, host: Host, rank: int, local: int) -> Wishes:
     if not wishes.config.devices:
         return replace(wishes, first_rank=rank - local)
     survey = Survey(host)
-    count = wishes.ranks or len(visible_gpus(host)) or 1
+    count = wishes.ranks_on(host)
     near = (pin for pin in wishes.config.devices if 0 <= pin.rank - (rank - local) < count)
     return replace(wishes, first_rank=rank - local, config=replace(wishes.config, devices=tuple(filter(applies, near))))
 
@@ -154,8 +148,11 @@ def _local_rank_on(host: Host, gpu: int | str, guess: int, count: int) -> int:
     visible = visible_gpus(host)
     if isinstance(gpu, str) and ":" in gpu:
         addresses = {function.key: function.address for function in host.pci}
-        wanted = gpu.strip().lower().lstrip("0:")
-        places = [at for at, item in enumerate(visible) if addresses.get(item.pci or "", "").lstrip("0:") == wanted]
+        try:
+            wanted = pci_address(gpu)
+        except ValueError as error:
+            raise InvalidArgument(f"gpu: {error}") from None
+        places = [at for at, item in enumerate(visible) if addresses.get(item.pci or "") == wanted]
     else:
         index = whole_number("gpu", int(gpu) if isinstance(gpu, str) and gpu.strip().isdecimal() else gpu)
         if not visible and index == 0:

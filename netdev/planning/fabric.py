@@ -19,7 +19,7 @@ class Pool:
     """One host's NICs, as the choice narrows. A NIC that drops out leaves its reason."""
 
     survey: Survey
-    offers: dict[Nic, list[Terminal]] = field(default_factory=dict)  # usable, and past the filter
+    offers: dict[Nic, tuple[Terminal, ...]] = field(default_factory=dict)  # usable, and past the filter
     candidates: list[Terminal] = field(default_factory=list)  # one for each NIC, in the order of the rails
     spare: list[Terminal] = field(default_factory=list)  # of another speed: good as fallbacks
     rejected: dict[Nic, str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Pool:
             if nic.why_unusable:
                 pool.rejected[nic] = nic.why_unusable
             elif ends:
-                pool.offers[nic] = [Terminal(survey, nic, end) for end in ends]
+                pool.offers[nic] = tuple(Terminal(survey, nic, end) for end in ends)
             elif nic_filter:
                 pool.rejected[nic] = f"is left out by the filter {nic_filter.text}"
         if nic_filter and not pool.offers:
@@ -208,7 +208,7 @@ def wire_tcp_towards(pool: Pool, peer: Address, route: Terminal) -> Wiring:
             elsewhere = not nic.last_resort and route.end.addr != bare and not bare.is_link_local
             fitting = [terminal for terminal in pool.offers[nic] if elsewhere and sends_to(terminal, bare)]
         if fitting:
-            pool.offers[nic] = fitting
+            pool.offers[nic] = tuple(fitting)
             reaching.append(nic)
         else:
             pool.rejected[nic] = f"is not on the route to the peer {bare}"

@@ -30,6 +30,7 @@ class Fabric(StrEnum):
         return {Fabric.TCP: Protocol.TCP, Fabric.UB: Protocol.UB}.get(self, Protocol.RDMA)
 
 
+VERBS = (Fabric.INFINIBAND, Fabric.ROCE, Fabric.RDMA)  # those that plain verbs code can drive
 _FABRICS = {LinkLayer.INFINIBAND: Fabric.INFINIBAND, LinkLayer.ETHERNET: Fabric.ROCE, LinkLayer.EFA: Fabric.EFA}
 
 

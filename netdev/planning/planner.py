@@ -22,7 +22,7 @@ from netdev.planning.nics import Fabric, Survey
 from netdev.planning.reach import Segment, Terminal, sends_to
 from netdev.planning.values import Choice, Device, HostPlan, Plan, Rejection
 from netdev.planning.wording import listed, ranks_text
-from netdev.topology import layout_key
+from netdev.topology.layout import layout_key
 
 MOST_PATTERNS = 8  # of rails by local rank, that hosts of other layouts are tried against
 
@@ -42,11 +42,12 @@ class Wishes:
     # For a host of a running job: each of its ranks, with its physical GPU. It replaces ranks and first_rank.
     placement: Callable[[Host], Sequence[tuple[int, int | None]]] | None = None
 
-    def pool(self, host: Host, name: str | None = None) -> Pool:
-        return Pool.of(Survey(host, self.peer.version if self.peer else 4, name), self.nic_filter)
+    def ranks_on(self, host: Host) -> int:
+        return self.ranks or len(visible_gpus(host)) or 1
 
     def pools(self, hosts: Sequence[Host]) -> list[Pool]:
-        return list(map(self.pool, hosts, host_names(hosts)))
+        family, names = self.peer.version if self.peer else 4, host_names(hosts)
+        return [Pool.of(Survey(host, family, name), self.nic_filter) for host, name in zip(hosts, names, strict=True)]
 
 
 def make_plan(hosts: Sequence[Host], wishes: Wishes) -> Plan:
@@ -135,7 +136,7 @@ class _Seating:
     def __init__(self, pool: Pool, first_rank: int, wishes: Wishes, pins: dict[int, list[PinnedDevice]]) -> None:
         self.pool, self.first_rank, self.host = pool, first_rank, pool.survey.host
         self.visible = visible_gpus(self.host)
-        self.count = wishes.ranks or len(self.visible) or 1
+        self.count = wishes.ranks_on(self.host)
         shown = [gpu.index for gpu in self.visible]
         placed = [(first_rank + local, shown[local % len(shown)] if shown else None) for local in range(self.count)]
         idle = [gpu.index for gpu in self.host.gpus if gpu.hidden and self.visible]

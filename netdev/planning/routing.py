@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from netdev.discovery.checks import MAIN_TABLE
 from netdev.model.host import Host
 from netdev.model.key import Address
 from netdev.planning.addresses import Network, address_and_subnet, address_of, network_of, subnet_of
 
-MAIN_TABLE, MAIN_PRIORITY, FALLBACK_TABLE = 254, 32766, 253
+MAIN_PRIORITY, FALLBACK_TABLE = 32766, 253
 
 
 class Hop(Struct, frozen=True, gc=False):

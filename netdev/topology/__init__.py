@@ -1,7 +1,6 @@
 """A host as a graph, and NCCL's paths through it. See docs/topology.md."""
 
 from netdev.topology.engine import Summary, Topology
-from netdev.topology.layout import layout_key
 from netdev.topology.nodes import CpuNode, GpuNode, Link, LinkKind, NetNode, Node, NodeKind, Path, PathType
 from netdev.topology.rules import PathRules
 
@@ -18,5 +17,4 @@ __all__ = [
     "PathType",
     "Summary",
     "Topology",
-    "layout_key",
 ]

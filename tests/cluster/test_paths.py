@@ -188,7 +188,7 @@ def test_the_heat_map_keeps_names_as_text_and_one_bad_host_in_sight():
     machines = [machine(number, hostname=f"<a>&\x01{number}") for number in range(150)]
     machines[77] |= {"interfaces": [], "rdma_ports": [], "routes": []}
     root = ElementTree.fromstring(heat_map(cluster_of(*machines)))
-    assert "<a>&?0" in [item.text for item in root]
+    assert r"<a>&\x010" in [item.text for item in root]
     cells = next(item for item in root if item.tag.endswith("}g"))
     assert sum(int(cell.get("width")) * int(cell.get("height")) for cell in cells) == 300 * 300
     assert {cell.get("x") for cell in cells if cell.get("fill") == "#d7301f" and cell.get("y") == "0"} == {"154"}

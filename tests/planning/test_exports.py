@@ -166,3 +166,29 @@ def test_exec_binds_to_the_ranks_cpus(tmp_path):
 def test_exec_of_a_missing_command(tmp_path):
     done = run("--from", roce().save(tmp_path), "--", tmp_path / "none")
     assert (done.returncode, "No such file" in done.stderr, "Traceback" in done.stderr) == (127, True, False)
+
+
+def test_a_caller_that_gets_no_unset_is_warned_of_what_to_remove(tmp_path, caplog):
+    machine = infiniband(env={"NCCL_IB_DISABLE": "1"})
+    assert "NCCL_IB_DISABLE" not in netdev.env("nccl", machine.host)
+    assert "NCCL_IB_DISABLE=1 is set" in caplog.text
+    path = machine.save(tmp_path)
+    assert "NCCL_IB_DISABLE=1 is set" in cli("env", "nccl", "--json", "--from", path).stderr
+    shell = cli("env", "nccl", "--from", path)
+    assert ("unset NCCL_IB_DISABLE" in shell.stdout, shell.stderr) == (True, "")
+
+
+def test_exec_says_so_when_it_takes_the_first_of_several_hosts(tmp_path):
+    (folder := tmp_path / "hosts").mkdir()
+    infiniband(1).save(folder), infiniband(2).save(folder)
+    assert "this is the first, node-1" in run("--from", folder, "--", "true").stderr
+    assert run("--from", folder, "--host", "node-2", "--", "true").stderr == ""
+
+
+def test_ranks_that_see_no_gpu_are_spread_over_the_nics(tmp_path):
+    machine = infiniband()
+    for gpu in machine.data["gpus"]:
+        gpu["hidden"] = True
+    arguments = "--from", machine.save(tmp_path), "--", "printenv", "NVSHMEM_HCA_LIST"
+    lists = [run(*arguments, LOCAL_RANK=rank, LOCAL_WORLD_SIZE="2").stdout.strip() for rank in "01"]
+    assert lists == ["mlx5_0:1", "mlx5_1:1"]

@@ -408,3 +408,19 @@ def test_show_lists_every_nic_with_a_reason_even_where_no_plan_can_be_made(tmp_p
     text = cli("show", "--from", path).stdout
     assert "[red]x\\x1b" in text
     assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_gpu_is_found_by_any_spelling_of_its_address_and_a_malformed_one_is_bad_input():
+    machine = infiniband()
+    bus = machine.data["gpus"][1]["pci"].split(":")[1]
+    for typed in (f"{bus}:00.0", f"00000000:{bus.upper()}:00.0", f" 0:{bus}:0.0 "):
+        assert netdev.select(gpu=typed, host=machine.host).gpu == 1
+    with pytest.raises(InvalidArgument, match="not a PCI address"):
+        netdev.select(gpu="cuda:1", host=machine.host)
+
+
+def test_topo_marks_the_nic_of_a_host_whose_gpus_are_all_hidden(tmp_path):
+    machine = infiniband()
+    for gpu in machine.data["gpus"]:
+        gpu.update(index=gpu["index"] + 4, hidden=True)
+    assert "mlx5_0" in cli_json("topo", "--from", machine.save(tmp_path))["chosen"]

@@ -12,7 +12,7 @@ from tests.topology.machines import NVSWITCH, cpu, gpu, load, nic, switch, syste
 
 HOSTS = ROOT / "conf" / "hosts"
 EIGHT = HOSTS / "8gpu-roce.json"
-FORMATS = ("text", "json", "nccl-xml", "dot", "svg")
+FORMATS = ("--format=text", "--json", "--format=nccl-xml", "--format=dot", "--format=svg")
 
 
 @pytest.fixture(autouse=True)
@@ -67,12 +67,12 @@ def test_names_stay_text(tmp_path, form):
     name = 'x"/><b>&\\[red]\x1b[2J\n'
     data = {"format": "netdev-host/1", "hostname": name + "h", "interfaces": [{"name": name + "i"}]}
     (tmp_path / "a.json").write_text(json.dumps(data))
-    text = cli("topo", "--from", tmp_path / "a.json", "--format", form).stdout
+    text = cli("topo", "--from", tmp_path / "a.json", form).stdout
     assert "\x1b" not in text
     assert "[red]" in text
-    if form in ("svg", "nccl-xml"):
+    if form.endswith(("svg", "nccl-xml")):
         assert not any(element.tag.endswith("b") for element in ElementTree.fromstring(text).iter())
-    if form == "dot":
+    if form.endswith("dot"):
         assert not re.search(r'red|"', re.sub(r'"(?:[^"\\]|\\.)*"', "", text))
 
 
@@ -101,7 +101,7 @@ def test_tables_too_large_to_read_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_this_machine_is_drawn(form):
-    assert "lo" in cli("topo", "--format", form).stdout
+    assert "lo" in cli("topo", form).stdout
 
 
 @pytest.mark.parametrize(

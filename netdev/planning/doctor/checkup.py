@@ -17,7 +17,8 @@ from netdev.planning.nics import Fabric, Nic, Survey
 from netdev.planning.planner import Wishes, assign, control_offers, select_fabric
 from netdev.planning.reach import Terminal
 from netdev.planning.values import HostPlan
-from netdev.topology import Topology, layout_key
+from netdev.topology import Topology
+from netdev.topology.layout import layout_key
 
 
 @dataclass(eq=False)

@@ -8,11 +8,9 @@ from typing import NamedTuple
 from netdev.planning.doctor.checkup import Site
 from netdev.planning.doctor.findings import Severity
 from netdev.planning.filters import NameList
-from netdev.planning.nics import Fabric, Nic
+from netdev.planning.nics import VERBS, Fabric, Nic
 from netdev.planning.reach import Terminal
 from netdev.planning.wording import listed
-
-VERBS = (Fabric.INFINIBAND, Fabric.ROCE, Fabric.RDMA)
 
 
 class Complaint(NamedTuple):

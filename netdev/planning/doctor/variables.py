@@ -9,8 +9,8 @@ from netdev.planning.addresses import address_of, network_of
 from netdev.planning.doctor import lists
 from netdev.planning.doctor.checkup import Checkup, Site
 from netdev.planning.doctor.findings import Finding, Severity
-from netdev.planning.doctor.lists import VERBS, Complaint, fails, harms, isolates
-from netdev.planning.nics import Fabric
+from netdev.planning.doctor.lists import Complaint, fails, harms, isolates
+from netdev.planning.nics import VERBS, Fabric
 from netdev.planning.wording import listed
 
 _FAMILIES = {"AF_INET": 4, "AF_INET6": 6}

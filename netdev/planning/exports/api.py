@@ -14,8 +14,8 @@ from netdev.config.loading import ConfigLike
 from netdev.discovery.sources import place_of
 from netdev.model.errors import InvalidArgument, NetDevError, PlanError
 from netdev.model.host import Host
-from netdev.model.key import Address
-from netdev.planning.api import Hosts, as_rank, hosts_of, log, under_launcher, whole_number, wishes_of
+from netdev.model.key import Address, whole_number
+from netdev.planning.api import Hosts, as_rank, hosts_of, log, under_launcher, wishes_of
 from netdev.planning.exports.contract import Exporter, File, Target
 from netdev.planning.launch import Launch, read_launch
 from netdev.planning.planner import Wishes, make_plan, visible_gpus
@@ -30,6 +30,12 @@ class Exports:
     host: Host
     rank: Choice | None
     warnings: tuple[str, ...]
+
+    @property
+    def leftovers(self) -> list[str]:
+        """Warnings for a caller that gets only the variables to set, and so cannot be told to remove any."""
+        held = (name for name in self.stale if name in self.host.env)
+        return [f"{name}={self.host.env[name]} is set, and may contradict the plan: unset it" for name in held]
 
     def as_shell(self, current: Mapping[str, str]) -> str:
         """Return POSIX shell commands, safe to eval, for a shell that has the variables ``current``."""
@@ -68,7 +74,7 @@ def env(
     names = [framework] if isinstance(framework, str) else list(framework)
     launch = read_launch(os.environ) if hosts is None else Launch()
     exports = export(names, hosts_of(hosts, wishes.config), wishes, local_rank, launch, hostname)
-    for warning in exports.warnings:
+    for warning in (*exports.warnings, *exports.leftovers):
         log.warning("%s", warning)
     return exports.variables
 
@@ -87,13 +93,12 @@ def export(
     host = hosts[place]
     wishes = under_launcher(replace(wishes, keep_rails=True), host, launch)
     gpus = len(visible_gpus(host))
-    count = wishes.ranks or gpus or 1
     if local_rank is not None:
         local_rank = whole_number("local_rank", local_rank)
         local_rank = local_rank if gpus or wishes.ranks else 0
     elif launch.local_rank is not None and not (launch.local_size == 1 and gpus > 1):
         # A host's only task that sees several GPUs starts the real ranks itself, as torchrun under srun does.
-        local_rank = launch.local_rank % count
+        local_rank = launch.local_rank % wishes.ranks_on(host)
         if launch.rank is not None and len(hosts) == 1:
             wishes = as_rank(wishes, host, launch.rank, local_rank)
     plan = make_plan(hosts, wishes)

@@ -8,11 +8,10 @@ from netdev.model.enums import Protocol
 from netdev.model.errors import PlanError
 from netdev.planning.exports.contract import Exporter, File, Target
 from netdev.planning.exports.gids import common_index, nccl_wishes
-from netdev.planning.nics import Fabric
+from netdev.planning.nics import VERBS, Fabric
 from netdev.planning.values import Device
 
 NCCL_MOST_PORTS, NCCL_MOST_INTERFACES = 32, 16  # it reads no more entries of a list
-_VERBS = (Fabric.INFINIBAND, Fabric.ROCE, Fabric.RDMA)
 _Variables = dict[str, str | File | None]
 
 
@@ -45,7 +44,7 @@ def nccl(target: Target, *, by_index: bool = False) -> _Variables:
         variables["NCCL_SOCKET_FAMILY"] = _family(target, sockets)
     if fabric is Fabric.EFA:  # through aws-ofi-nccl; NCCL's own verbs code cannot drive it
         return variables | {"FI_PROVIDER": "efa", "FI_EFA_IFACE": _names(ports), "NCCL_IB_HCA": None}
-    if fabric not in _VERBS or not ports:
+    if fabric not in VERBS or not ports:
         # A host that kept to its own RDMA ports would hang the others.
         has_efa = any(port.link_layer == Fabric.EFA.value for port in host.host.rdma_ports)
         return variables | {"NCCL_IB_DISABLE": "1", "NCCL_IB_HCA": None} | ({"NCCL_NET": "Socket"} if has_efa else {})
@@ -191,7 +190,7 @@ def vllm(target: Target) -> _Variables:
     variables = {"VLLM_HOST_IP": address, "VLLM_NIXL_SIDE_CHANNEL_HOST": address, **nccl(target), **gloo(target)}
     pairs = {choice.gpu_pci: choice.pci for choice in reversed(ranks)}
     numbers = {choice.port for choice in ranks}
-    if target.host.fabric not in _VERBS or None in {*pairs, *pairs.values(), *numbers} or len(numbers) > 1:
+    if target.host.fabric not in VERBS or None in {*pairs, *pairs.values(), *numbers} or len(numbers) > 1:
         return variables | {"VLLM_GPU_NIC_PCIE_MAPPING": None, "VLLM_NIC_SELECTION_VARS": None}
     port = numbers.pop()
     return variables | {

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from netdev.config.loading import ConfigLike, load_config
 from netdev.model.errors import InvalidArgument
-from netdev.planning.api import Hosts, hosts_of, whole_number
+from netdev.model.key import whole_number
+from netdev.planning.api import Hosts, hosts_of
 from netdev.planning.paths.inside import Inside, Way
 from netdev.planning.paths.outlets import Site, kinds_of
 from netdev.planning.paths.values import ClusterPath, Stop, Transport
 from netdev.planning.planner import visible_gpus
-from netdev.topology import Node, Topology, layout_key
+from netdev.topology import Node, Topology
+from netdev.topology.layout import layout_key
 
 MAX_MAP_RANKS = 32_768  # a map of 1 GiB
 

@@ -1,12 +1,12 @@
 """A transport map as SVG."""
 
-import re
 from collections.abc import Iterator
 from html import escape
 from itertools import groupby
 
 from netdev.planning.paths.cluster import Cluster
 from netdev.planning.paths.values import Transport
+from netdev.topology.labels import plain
 
 # Darker is better; only NONE leaves the scale.
 _COLOURS = ("#081d58", "#225ea8", "#1d91c0", "#7fcdbb", "#edf8b1", "#d7301f")
@@ -57,10 +57,8 @@ def _labels(cluster: Cluster) -> Iterator[str]:
     places, scale = cluster.places, _SIDE / cluster.world_size
     firsts = [rank for rank, place in enumerate(places) if not rank or place.host != places[rank - 1].host]
     for rank in firsts[:: -(-len(firsts) // _MOST_LABELS)]:
-        name = cluster.hosts[places[rank].host].hostname
-        name = re.sub(
-            "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", name if len(name) <= 15 else f"…{name[-14:]}"
-        )
+        name = plain(cluster.hosts[places[rank].host].hostname)
+        name = name if len(name) <= 15 else f"…{name[-14:]}"
         x, y = _LEFT + rank * scale, _TOP + rank * scale
         yield f'<text x="{_LEFT - 6}" y="{y + 11:.1f}" text-anchor="end">{escape(name)}</text>'
         yield f'<text x="{x + 1:.1f}" y="{_TOP - 6}" font-size="10">{rank}</text>'

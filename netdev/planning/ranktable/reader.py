@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Hashable, Iterator
 from ipaddress import IPv4Address
-from pathlib import Path
 
-from netdev.config.files import read_text
+from netdev.config.files import as_path, read_text
 from netdev.model.enums import PortType, Protocol
 from netdev.model.key import Address, NetDevInfo
 from netdev.planning.ranktable.entries import Entry
@@ -20,7 +19,7 @@ _Nic = tuple[PortType, Protocol, Address]
 
 def load_rank_table(path: str | os.PathLike[str]) -> RankTable:
     """Read one of HCCL's rank tables, or raise an InputError that names the entry at fault."""
-    return parse_rank_table(read_text(Path(path), MAX_FILE_BYTES), path)
+    return parse_rank_table(read_text(as_path(path, "a rank table is read from a path"), MAX_FILE_BYTES), path)
 
 
 def parse_rank_table(text: str, origin: object = "rank table") -> RankTable:

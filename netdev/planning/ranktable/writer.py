@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from netdev.model.enums import PortType, Protocol
-from netdev.model.errors import InputError, PlanError
+from netdev.model.errors import InputError, InvalidArgument, PlanError
 from netdev.planning.nics import Fabric
 from netdev.planning.ranktable.reader import parse_rank_table
 from netdev.planning.values import Choice, HostPlan, Plan
@@ -19,6 +19,8 @@ _MAX_SERVER_ID = 64
 
 def dump_rank_table(plan: Plan) -> str:
     """Return the text of a 1.0 table that holds each rank's first device, or raise PlanError if none can."""
+    if not isinstance(plan, Plan):
+        raise InvalidArgument(f"dump_rank_table takes a Plan, as netdev.plan returns, not {plan!r:.60}")
     names = Counter(host.host.hostname for host in plan.hosts)
     servers = []
     for number, host in enumerate(plan.hosts):
