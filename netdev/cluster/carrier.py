@@ -7,13 +7,15 @@ from typing import TypeVar
 
 import msgspec
 
-from netdev.cluster.errors import JobFailed
+from netdev.cluster.errors import JobFailed, unreadable
 from netdev.model.key import Address
 
 T = TypeVar("T")
 MAX_RANKS = 1 << 20
 MAX_PART_BYTES = 256 << 20  # from one rank, in one call
 MAX_TOTAL_BYTES = 1 << 30  # from all of them
+MAX_MARKED_BYTES = MAX_PART_BYTES + 1  # a part as it travels, behind the letter of its call
+MAX_RESULT_BYTES = MAX_TOTAL_BYTES + 8 * MAX_RANKS  # all parts as they travel, each behind its length
 GRACE_S = 2.0  # past a deadline, to learn who is to blame
 _LONGEST_PAUSE_S = 0.05
 _POLLS_PER_S = 5000  # of one store, by all the ranks that have waited long
@@ -56,8 +58,7 @@ def decoded(data: bytes, kind: type[T], rank: int | None = None) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        who, blamed = ("another process", []) if rank is None else (f"rank {rank}", [rank])
-        raise JobFailed(f"{who} sent what this version of netdev cannot read: {error}", blamed) from None
+        raise unreadable(rank, error) from None
 
 
 def too_much(total: int) -> JobFailed:

@@ -44,6 +44,11 @@ def sizes_differ(rank: int, theirs: int, ours: int) -> JobFailed:
     return JobFailed(f"ranks disagree on the world size: rank {rank} says {theirs}, and an earlier one {ours}", [rank])
 
 
+def unreadable(rank: int | None, why: object) -> JobFailed:
+    who, blamed = ("another process", []) if rank is None else (f"rank {rank}", [rank])
+    return JobFailed(f"{who} sent what this version of netdev cannot read: {str(why)[:200]}", blamed)
+
+
 def pack_failure(failure: JobFailed) -> bytes:
     message = str(failure)[:_MOST_CHARACTERS].encode(errors="replace").decode()
     return msgspec.json.encode((isinstance(failure, RanksMissing), message, failure.ranks))

@@ -17,7 +17,7 @@ import msgspec
 
 from netdev.backend.queue import checked_timeout
 from netdev.cluster.carrier import decoded
-from netdev.cluster.errors import JobFailed
+from netdev.cluster.errors import JobFailed, unreadable
 from netdev.cluster.planning import Terminals, meeting_devices
 from netdev.cluster.records import RankInfo, checked_rank
 from netdev.model.errors import Closed, ConnectFailed, DeadlineExceeded, InvalidArgument, NetDevError
@@ -219,6 +219,8 @@ class Mesh:
         hello, patience_s = bytearray(MAX_TAG_BYTES + 64), self._manager.config.timeouts.connect
         size = connection.recv(hello).wait(patience_s)
         line = decoded(bytes(hello[:size]), tuple[int, str, int])
+        if line[0] == self.rank or line[0] not in range(self.world_size):
+            raise unreadable(None, f"a call from rank {line[0]}")
         if line[1] == _QUESTION:
             peer = self._waits_for()
             connection.send(msgspec.msgpack.encode(-1 if peer is None else peer)).wait(patience_s)

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from netdev.cluster import errors
-from netdev.cluster.carrier import GRACE_S, MAX_TOTAL_BYTES, Carrier, polling, too_much
+from netdev.cluster.carrier import GRACE_S, MAX_MARKED_BYTES, MAX_TOTAL_BYTES, Carrier, polling, too_much
 from netdev.cluster.errors import JobFailed
 from netdev.model.errors import InvalidArgument
 
@@ -64,6 +64,8 @@ class MpiCarrier(Carrier):
         with self._calling():
             request = self._comm.Iallgather(size, sizes)
         self._finish(request, (size, sizes), deadline)
+        if odd := [rank for rank, size in enumerate(sizes) if not 0 <= size <= MAX_MARKED_BYTES]:
+            raise errors.unreadable(odd[0], f"a length of {sizes[odd[0]]} bytes")
         *starts, total = accumulate(sizes, initial=0)
         if total > MAX_TOTAL_BYTES:
             raise too_much(total)

@@ -39,7 +39,7 @@ class Placement:
     @cached_property
     def root(self) -> Address | None:
         """The root's host may know itself by a loopback address, where the others know it by a real one."""
-        routes = [] if self._roster.simulated else list(map(parse_address, self._roster.routes))
+        routes = [] if self._roster.simulated else self._roster.routes
         return min(routes, key=lambda address: address.is_loopback, default=None)
 
     def wishes(self, asked: Wishes) -> Wishes:

@@ -14,16 +14,17 @@ from msgspec import Struct
 
 from netdev.backend.loader import load_plugins
 from netdev.cluster.carrier import decoded
-from netdev.cluster.errors import JobFailed
+from netdev.cluster.errors import unreadable
 from netdev.config.values import Config
 from netdev.discovery.checks import checked
 from netdev.discovery.live import read_machine, survey
-from netdev.discovery.sources import MAX_FILE_BYTES
 from netdev.model.errors import InvalidArgument
 from netdev.model.host import Gpu, Host
-from netdev.model.key import Address
+from netdev.model.key import Address, parse_address
 from netdev.planning.planner import visible_gpus
 from netdev.planning.wording import runs
+
+_MOST_INFLATION = 64  # of a packed host, so that what a rank allocates follows what its peer really sent
 
 
 class RankGpu(Struct, frozen=True, array_like=True):
@@ -71,7 +72,7 @@ class _Equipment(Struct, array_like=True):
 class Roster(Struct, frozen=True):
     ranks: tuple[RankInfo, ...]
     packed_hosts: dict[int, bytes]  # by the rank that described each
-    routes: list[str]  # the distinct addresses that ranks know the root by
+    routes: list[Address]  # the distinct addresses that ranks know the root by
     simulated: bool
 
 
@@ -91,7 +92,7 @@ def introduce(
     packed = b""
     if rank in speakers.values():
         host = machine if simulated else survey(plugins or load_plugins(config))[0]
-        packed = zlib.compress(msgspec.msgpack.encode(host))
+        packed = pack_host(host)
     visible = visible_gpus(machine)
     local_rank = sum(identity.host_hash == own.host_hash for identity in identities[:rank])
     equipment = _Equipment(len(visible), _own_gpu(machine, visible, gpu, local_rank), packed)
@@ -100,7 +101,7 @@ def introduce(
     return Roster(
         tuple(_records(identities, equipments, {view: at for at, view in enumerate(speakers)})),
         {speaker: equipments[speaker].host for speaker in speakers.values()},
-        list(dict.fromkeys(identity.route for identity in identities if identity.route)),
+        _routes(identities),
         any(identity.simulated for identity in identities),
     )
 
@@ -111,12 +112,28 @@ def checked_rank(rank: int, world_size: int) -> int:
     return operator.index(rank)
 
 
+def pack_host(host: Host) -> bytes:
+    packed = zlib.compress(plain := msgspec.msgpack.encode(host))
+    return packed if len(plain) <= _MOST_INFLATION * len(packed) else zlib.compress(plain, level=0)
+
+
 def unpack_host(packed: bytes, rank: int) -> Host:
     try:
-        host = decoded(zlib.decompressobj().decompress(packed, MAX_FILE_BYTES), Host, rank)
-        return checked(host, "its host")
+        plain = zlib.decompressobj().decompress(packed, _MOST_INFLATION * len(packed))
+        return checked(decoded(plain, Host, rank), "its host")
     except (zlib.error, InvalidArgument) as error:
-        raise JobFailed(f"rank {rank} sent what this version of netdev cannot read: {error}", [rank]) from None
+        raise unreadable(rank, error) from None
+
+
+def _routes(identities: list[_Identity]) -> list[Address]:
+    routes: dict[str, Address] = {}
+    for rank, identity in enumerate(identities):
+        if identity.route and identity.route not in routes:
+            try:
+                routes[identity.route] = parse_address(identity.route)
+            except InvalidArgument as error:
+                raise unreadable(rank, error) from None
+    return list(routes.values())
 
 
 def _records(

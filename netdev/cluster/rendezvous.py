@@ -16,7 +16,7 @@ from typing import Self
 from weakref import WeakSet
 
 from netdev.cluster import wire
-from netdev.cluster.carrier import MAX_PART_BYTES
+from netdev.cluster.carrier import MAX_MARKED_BYTES
 from netdev.cluster.errors import JobFailed, pack_failure
 from netdev.cluster.hub import Hub
 from netdev.cluster.sockets import address_of, resolve, secret_bytes, tune
@@ -37,7 +37,7 @@ class _Caller:
     deadline: float
     hello: bytes = b""
     rank: int | None = None
-    frames: Frames = field(default_factory=lambda: Frames(MAX_PART_BYTES + 64))
+    frames: Frames = field(default_factory=lambda: Frames(MAX_MARKED_BYTES))
     unsent: deque[memoryview] = field(default_factory=deque)
 
 

@@ -4,7 +4,7 @@ Each rank sets its part; rank 0 reads them all and sets one result, so the store
 not with their pairs. Waiting is by polling, because a store cannot wait for a result or an abort, whichever is first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from time import monotonic
@@ -13,7 +13,16 @@ from typing import Any
 import msgspec
 
 from netdev.cluster import errors
-from netdev.cluster.carrier import GRACE_S, MAX_TOTAL_BYTES, Carrier, decoded, polling, too_much
+from netdev.cluster.carrier import (
+    GRACE_S,
+    MAX_MARKED_BYTES,
+    MAX_RESULT_BYTES,
+    MAX_TOTAL_BYTES,
+    Carrier,
+    decoded,
+    polling,
+    too_much,
+)
 from netdev.cluster.errors import JobFailed
 from netdev.model.errors import InvalidArgument
 
@@ -88,10 +97,12 @@ class StoreCarrier(Carrier):
         else:
             if absent := self._absent():
                 raise self._fail(errors.missing(absent, self._round))
-        keys = list(map(self._part, range(self.world_size)))
-        parts = self._get(keys)
-        if (total := sum(map(len, parts))) > MAX_TOTAL_BYTES:
-            raise self._fail(too_much(total))
+        keys = {self._part(rank): rank for rank in range(self.world_size)}
+        parts, total = [], 0
+        for part in self._get(keys, MAX_MARKED_BYTES):
+            parts.append(part)
+            if (total := total + len(part)) > MAX_TOTAL_BYTES:
+                raise self._fail(too_much(total))
         if not self._round:
             self.poll()  # a duplicate may have made up the count
             self._store.set(self._key("formed"), "1")
@@ -109,7 +120,7 @@ class StoreCarrier(Carrier):
             # With nobody absent, rank 0 is at work or has stopped. It removes the parts only after setting the result.
             if not self._await(key, 0 if absent else monotonic() + GRACE_S):
                 raise self._fail(errors.missing(absent or [0], self._round))
-        (result,) = self._get([key])
+        (result,) = self._get({key: 0}, MAX_RESULT_BYTES)
         with suppress(Exception):  # rank 0 may take the store away as soon as this is counted
             self._store.add(self._key("reads"), 1)
         return decoded(result, list[bytes], 0)
@@ -131,9 +142,12 @@ class StoreCarrier(Carrier):
             return
         self.poll()
         if self._store.check([self._key("left")]):
-            rank, rounds = map(int, self._store.get(self._key("left")).split())
-            if rounds <= self._round:
-                raise self._fail(errors.left(rank))
+            match self._store.get(self._key("left")).split():
+                case [rank, rounds] if all(number.isdigit() and len(number) < 20 for number in (rank, rounds)):
+                    if int(rounds) <= self._round:
+                        raise self._fail(errors.left(int(rank)))
+                case _:
+                    raise self._fail(errors.unreadable(None, "its word of leaving"))
 
     def _absent(self) -> list[int]:
         """Halve the ranks, so that a few absent ones among many cost few requests."""
@@ -152,14 +166,24 @@ class StoreCarrier(Carrier):
             self._store.set(keys[at], size + data[at * _CHUNK_BYTES : (at + 1) * _CHUNK_BYTES])
         return keys
 
-    def _get(self, keys: list[str]) -> list[bytes]:
-        values = []
+    def _get(self, writers: Mapping[str, int], most_bytes: int) -> Iterator[bytes]:
+        """Read the values that ``_put`` wrote, each key by the rank that it maps to."""
+        keys = list(writers)
         for start in range(0, len(keys), _KEYS_PER_CALL):
-            some = keys[start : start + _KEYS_PER_CALL]
+            some = self._present(keys[start : start + _KEYS_PER_CALL])
             for key, head in zip(some, self._store.multi_get(some), strict=True):
-                others = _chunk_keys(key, int.from_bytes(head[:4]))[1:]
-                values.append(b"".join([head[4:], *map(self._store.get, others)]))
-        return values
+                size = int.from_bytes(head[:4])
+                others = self._present(_chunk_keys(key, size)[1:]) if size <= most_bytes else []
+                value = b"".join([head[4:], *map(self._store.get, others)])
+                if len(value) != size or len(head) < 4:
+                    raise self._fail(errors.unreadable(writers[key], f"{len(value)} bytes in place of {size}"))
+                yield value
+
+    def _present(self, keys: list[str]) -> list[str]:
+        """To read a key that is not there, a store would wait past any deadline of ours."""
+        if keys and not self._store.check(keys):
+            raise self._fail(errors.unreadable(None, "a part of it is missing from the store"))
+        return keys
 
     def _fail(self, failure: JobFailed) -> JobFailed:
         """Publish a failure, and return the first that any rank published."""

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from time import monotonic, sleep
 
 from netdev.cluster import errors, wire
-from netdev.cluster.carrier import GRACE_S, MAX_RANKS, MAX_TOTAL_BYTES, Carrier, decoded
+from netdev.cluster.carrier import GRACE_S, MAX_RESULT_BYTES, Carrier, decoded
 from netdev.cluster.errors import JobFailed, RanksMissing
 from netdev.cluster.rendezvous import HANDSHAKE_S, LINGER_S, Server
 from netdev.cluster.sockets import Endpoint, address_of, resolve, secret_bytes, tune
@@ -33,7 +33,7 @@ class TcpCarrier(Carrier):
         self._root_name = f"the root at {self._where}" + (" (rank 0)" if magic is None else "")
         self._server: Server | None = None
         self._join_by = deadline
-        self._frames = Frames(MAX_TOTAL_BYTES + 8 * MAX_RANKS)
+        self._frames = Frames(MAX_RESULT_BYTES)
         self._sending = threading.Lock()
         self._root_left = False
         if rank == 0 and magic is None:
@@ -152,10 +152,11 @@ class TcpCarrier(Carrier):
         try:
             while not self._root_left:
                 if heard := self._frames.next():
-                    if heard[0] is Kind.RESULT:
-                        return heard[1]
-                    if heard[0] is Kind.FAILURE:
-                        raise errors.unpack_failure(heard[1])
+                    kind, payload = heard
+                    if kind is Kind.RESULT:
+                        return payload
+                    if kind is not Kind.BYE:
+                        raise errors.unpack_failure(payload) if kind is Kind.FAILURE else Garbage
                     self._root_left = True
                 elif not self._ready(select.POLLIN, deadline):
                     break
@@ -166,7 +167,8 @@ class TcpCarrier(Carrier):
         except JobFailed:  # RanksMissing is an OSError too
             raise
         except (EOFError, OSError, ValueError, Garbage) as error:
-            raise JobFailed(f"{self._root_name} died, or the way to it was cut", self._root_ranks) from error
+            how = "sent garbage" if isinstance(error, Garbage) else "died, or the way to it was cut"
+            raise JobFailed(f"{self._root_name} {how}", self._root_ranks) from error
         return None
 
     def _ready(self, event: int, deadline: float) -> bool:
