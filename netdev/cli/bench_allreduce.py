@@ -8,9 +8,9 @@ from dataclasses import asdict
 from netdev.cli.output import print_json, print_table
 from netdev.cli.sizes import size_text
 from netdev.cluster.job import join
-from netdev.cluster.launchers import read_seat
 from netdev.collectives import Algorithm
 from netdev.config.values import Config
+from netdev.planning.launch import read_seat
 from netdev.planning.wording import counted
 from netdev.probes.allreduce import measure
 from netdev.probes.check.spawn import spawned

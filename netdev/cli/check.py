@@ -17,11 +17,11 @@ from netdev.cli.output import console, print_json, print_table, print_wrapped, p
 from netdev.cli.plan import nics_option, require_option
 from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import join
-from netdev.cluster.launchers import read_seat
 from netdev.config.values import Config
 from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.findings import Severity
+from netdev.planning.launch import read_seat
 from netdev.planning.wording import counted
 from netdev.probes.check.report import CheckReport, ProbeResult
 from netdev.probes.check.run import PROBE_TIMEOUT_S, check

@@ -6,7 +6,6 @@ import re
 import sys
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -20,41 +19,9 @@ from netdev.cluster.tcp import TcpCarrier
 from netdev.cluster.wire import endpoint_text
 from netdev.model.errors import InputError, InvalidArgument, Unsupported
 from netdev.model.key import Address
+from netdev.planning.launch import Seat, read_launch, read_seat
 
-# The rank and the world size. The innermost launcher comes first: srun and mpirun often start torchrun.
-_LAUNCHERS = (
-    ("torch", "RANK", "WORLD_SIZE"),
-    ("mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("mpi", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("mpi", "PMI_RANK", "PMI_SIZE"),
-    ("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("slurm", "SLURM_PROCID", "SLURM_NTASKS"),
-)
 _SLURM_PORTS = range(20_000, 30_000)  # below the ports that the kernel hands out
-
-
-@dataclass(frozen=True)
-class Seat:
-    launcher: str | None = None
-    rank: int | None = None
-    world_size: int | None = None
-
-
-def read_seat(environ: Mapping[str, str]) -> Seat:
-    for launcher, *names in _LAUNCHERS:
-        texts = [environ.get(name, "").strip() for name in names]
-        if not all(texts) or texts[0] == "-1":
-            continue
-        for name, text in zip(names, texts, strict=True):
-            if not re.fullmatch("[0-9]{1,9}", text):
-                raise InputError(f"{name}: expected a whole number from 0, got {text!r:.60}")
-        in_step = "SLURM_STEP_ID" in environ
-        if names[0] == "PMI_RANK" and in_step and "MPI_LOCALRANKID" not in environ:  # srun --mpi=pmi2, not mpiexec
-            continue
-        if launcher == "slurm" and not in_step and "SLURM_JOB_ID" in environ and "SLURM_STEP_NODELIST" not in environ:
-            continue  # a batch script has SLURM_PROCID=0 too, and no other rank will come
-        return Seat(launcher, int(texts[0]), int(texts[1]))
-    return Seat()
 
 
 def open_carrier(
@@ -63,12 +30,12 @@ def open_carrier(
     if sum(given is not None for given in (root, store, comm)) > 1:
         raise InvalidArgument("a job rides on one of root=, store= and comm=")
     environ = os.environ
-    seat = read_seat(environ) if None in (rank, world_size) and comm is None else Seat()
-    if store is None and comm is None and root is None:
-        seat = read_seat(environ)
+    unguided = store is None and comm is None and root is None
+    seat = read_seat(environ) if unguided or (None in (rank, world_size) and comm is None) else Seat()
+    if unguided:
         root = environ.get("NETDEV_ROOT", "").strip() or None
         if root is None and seat.launcher == "mpi":
-            comm = _mpi_world(required=_master(environ) is None)
+            comm = _mpi_world(seat, required=_master(environ) is None)
     if comm is not None:
         return _on_communicator(comm, rank, world_size, by)
     if store is None and root is None and seat.launcher is None and _master(environ) is None:
@@ -127,7 +94,7 @@ def _on_communicator(comm: Any, rank: int | None, world_size: int | None, deadli
     return carrier
 
 
-def _mpi_world(required: bool) -> Any:
+def _mpi_world(seat: Seat, required: bool) -> Any:
     try:
         world = start_mpi()
     except (ImportError, RuntimeError) as error:
@@ -135,10 +102,10 @@ def _mpi_world(required: bool) -> Any:
             return None
         hint = "install it, or give a root: NETDEV_ROOT=HOST:PORT, an address of rank 0's host"
         raise Unsupported(f"under mpirun the job meets through mpi4py ({error}); {hint}") from error
-    told = read_seat(os.environ).world_size
-    if world.Get_size() != told:
+    rank, size = world.Get_rank(), world.Get_size()
+    if rank != seat.rank or seat.world_size not in (None, size) or size < (read_launch(os.environ).local_size or 0):
         raise Unsupported(
-            f"the launcher started {told} ranks, and mpi4py sees {world.Get_size()}: it uses another MPI "
+            f"mpi4py sees rank {rank} of {size}, which is not the job that the launcher started: it uses another MPI "
             "library than this mpirun's; mend that, or give a root with NETDEV_ROOT=HOST:PORT"
         )
     return world

@@ -2,44 +2,87 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from netdev.model.errors import InputError, InvalidArgument
 from netdev.model.key import Address
 from netdev.planning.addresses import parse_peer
 
-# The local rank, the ranks on this host, and the rank. The innermost launcher comes first: srun often starts torchrun.
+
+class _Variables(NamedTuple):
+    """One launcher's. Of several names for the world size, the first that is set counts."""
+
+    launcher: str
+    rank: str
+    world_size: tuple[str, ...]
+    local_rank: str
+    local_size: str
+
+
+_HYDRA = _Variables("mpi", "PMI_RANK", ("PMI_SIZE",), "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_PALS = _Variables("mpi", "PALS_RANKID", (), "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")
+_SLURM = _Variables(
+    "slurm", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
+)
+# The innermost comes first: srun and mpirun often start torchrun.
 _LAUNCHERS = (
-    ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK"),
-    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_RANK"),
-    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_RANK"),
-    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK"),
-    ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID"),
-    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID"),
+    _Variables("torch", "RANK", ("WORLD_SIZE",), "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *(
+        _Variables("mpi", f"{world}_RANK", (f"{world}_SIZE",), f"{world}_LOCAL_RANK", f"{world}_LOCAL_SIZE")
+        for world in ("OMPI_COMM_WORLD", "MV2_COMM_WORLD")
+    ),
+    _HYDRA,
+    _PALS,
+    _SLURM,
 )
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A process's place on its host."""
+
     local_rank: int | None = None
     local_size: int | None = None
     rank: int | None = None
     root: Address | None = None  # MASTER_ADDR, unless it is a name
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A process's place in its job."""
+
+    launcher: str | None = None  # torch, mpi or slurm
+    rank: int | None = None
+    world_size: int | None = None  # PALS tells it only to MPI
+
+
 def read_launch(environ: Mapping[str, str]) -> Launch:
     root = _root(environ)
-    for local_rank, local_size, rank in _LAUNCHERS:
-        local = _number(environ, local_rank)
-        if local is None:
-            continue
-        if local_rank != "SLURM_LOCALID":
-            return Launch(local, _number(environ, local_size), _number(environ, rank), root)
-        # A batch script has SLURM_LOCALID=0 too, but it is no task of a step.
-        if local or "SLURM_STEP_ID" in environ or "SLURM_JOB_ID" not in environ:
-            return Launch(local, _slurm_tasks(environ, local_size), _number(environ, rank), root)
+    for names in _launchers(environ):
+        if (local_rank := _number(environ, names.local_rank)) is not None:
+            local_size = (_slurm_tasks if names is _SLURM else _number)(environ, names.local_size)
+            return Launch(local_rank, local_size, _number(environ, names.rank), root)
     return Launch(root=root)
+
+
+def read_seat(environ: Mapping[str, str]) -> Seat:
+    for names in _launchers(environ):
+        # srun's MPI plugins set these ranks too, and its jobs meet without mpi4py.
+        if "SLURM_STEP_ID" in environ and (names is _PALS or (names is _HYDRA and names.local_rank not in environ)):
+            continue
+        size_name = next((name for name in names.world_size if environ.get(name, "").strip()), None)
+        if (size_name or names is _PALS) and (rank := _number(environ, names.rank)) is not None:
+            return Seat(names.launcher, rank, _number(environ, size_name) if size_name else None)
+    return Seat()
+
+
+def _launchers(environ: Mapping[str, str]) -> Iterator[_Variables]:
+    """A batch script has Slurm's variables of a task 0 too, but it is no task of a step, and no other will come."""
+    outside_a_step = "SLURM_JOB_ID" in environ and not {"SLURM_STEP_ID", "SLURM_STEP_NODELIST"} & environ.keys()
+    first = all(environ.get(name, "").strip() in ("", "0") for name in (_SLURM.rank, _SLURM.local_rank))
+    return (names for names in _LAUNCHERS if not (names is _SLURM and outside_a_step and first))
 
 
 def _number(environ: Mapping[str, str], name: str) -> int | None:

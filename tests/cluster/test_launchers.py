@@ -3,11 +3,14 @@
 import json
 import shutil
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
 import netdev
-from netdev.cluster.launchers import Seat, first_node, read_seat
+from netdev.cluster import launchers
+from netdev.cluster.launchers import first_node
+from netdev.planning.launch import Seat, read_seat
 from tests.cluster.support import free_port, member, together
 from tests.support import in_namespace
 
@@ -170,6 +173,9 @@ SRUN = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_PROCID": "3", "SLURM_N
         (SRUN, Seat("slurm", 3, 4)),
         (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, Seat("slurm", 3, 4)),
         (SRUN | {"PMI_RANK": "9", "PMI_SIZE": "16", "MPI_LOCALRANKID": "1"}, Seat("mpi", 9, 16)),
+        (SRUN | {"PALS_RANKID": "3", "PALS_LOCAL_RANKID": "1"}, Seat("slurm", 3, 4)),
+        ({"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1"}, Seat("mpi", 5, None)),
+        ({"PALS_RANKID": "5", "PMI_RANK": "5", "PMI_SIZE": "8"}, Seat("mpi", 5, 8)),
         (SRUN | {"RANK": " 25", "WORLD_SIZE": "32"}, Seat("torch", 25, 32)),
         ({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, Seat()),
         (
@@ -180,6 +186,22 @@ SRUN = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_PROCID": "3", "SLURM_N
 )
 def test_the_innermost_launcher_counts(environ, seat):
     assert read_seat(environ) == seat
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {"PALS_RANKID": "1"},
+        {"PALS_RANKID": "0", "PALS_LOCAL_RANKID": "0", "PALS_LOCAL_SIZE": "4"},
+        {"PMI_RANK": "0", "PMI_SIZE": "2"},
+    ],
+)
+def test_an_mpi_that_is_not_the_launchers_makes_no_job_of_one(monkeypatch, environ):
+    monkeypatch.setattr(launchers, "start_mpi", lambda: SimpleNamespace(Get_rank=lambda: 0, Get_size=lambda: 1))
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(netdev.Unsupported, match="another MPI library"):
+        netdev.join()
 
 
 def test_a_wrong_variable_is_named():
