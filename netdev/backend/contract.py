@@ -6,7 +6,7 @@ be called from any thread.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -78,6 +78,13 @@ class Channel(ABC):
     @abstractmethod
     def post_send(self, work: Work) -> None:
         """Send the buffer as one message. This may stay unfinished until the peer posts its receive."""
+
+    def inject(self, data: bytes | bytearray | memoryview, new_work: Callable[[memoryview, int], Work]) -> Work | None:
+        """Optionally start a send before its Work is made, which the peer then need not wait for.
+
+        Either do as ``post_send`` with ``new_work(buffer, size)``, and return that; or do nothing, and return None.
+        """
+        return None
 
     @abstractmethod
     def post_recv(self, work: Work) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -65,6 +66,7 @@ class Connection(Resource):
         self._recv_flow = Flow(queue, f"receive on {inner.name} from {channel.peer}", inner._tallies["recv"])
         self._write_flow = Flow(queue, f"write from {ends}", inner._tallies["write"])
         self._read_flow = Flow(queue, f"read on {inner.name} from {channel.peer}", inner._tallies["read"])
+        self._inject, self._new_send = channel.inject, partial(Work, self._send_flow)
 
     @property
     def rails(self) -> tuple[Rail, ...]:
@@ -73,11 +75,18 @@ class Connection(Resource):
 
     def send(self, data: Any) -> Request:
         """Send one message. It may not finish until the peer has posted its receive."""
-        work = self._work(self._send_flow, data, False)
+        kind = type(data)
         try:
+            plain = data.strides == (1,) if kind is memoryview else kind is bytes or kind is bytearray
+        except ValueError:  # a released view, which _work refuses
+            plain = False
+        try:
+            if plain and self._open and not self._owner.inherited and (work := self._inject(data, self._new_send)):
+                return work
+            work = self._work(self._send_flow, data, False)
             self._channel.post_send(work)
         except Exception as error:
-            reraise(work.label, error)
+            reraise(self._send_flow.label, error)
         return work
 
     def recv(self, into: Any) -> Request:

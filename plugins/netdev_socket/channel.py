@@ -7,8 +7,9 @@ from contextlib import suppress
 from netdev import Closed, NetDevError
 from netdev.backend import Block, Channel, CompletionQueue, Work
 from netdev_socket import wire
+from netdev_socket.inbox import Inbox
 from netdev_socket.initiator import Initiator
-from netdev_socket.messages import Inbox, Outbox
+from netdev_socket.outbox import Outbox
 from netdev_socket.reactor import Reactor
 from netdev_socket.regions import Regions
 from netdev_socket.responder import Responder
@@ -38,7 +39,7 @@ class SocketChannel(Channel):
         self._pumps = (self._outbox, self._inbox, self._initiator, responder)
         responder.serve()
         # One call less between a program and its socket.
-        vars(self).update(post_send=self._outbox.post, post_recv=self._inbox.post)
+        vars(self).update(inject=self._outbox.inject, post_send=self._outbox.post, post_recv=self._inbox.post)
 
     def post_send(self, work: Work) -> None:
         self._outbox.post(work)

@@ -98,19 +98,19 @@ class Pump(Driver):
         finally:
             self.lock.release()
 
-    def _await(self, events: int, timeout_s: float, spin: bool) -> bool:
-        """Sleep for the timeout at most, or spin for a moment. True if the socket is ready."""
+    def _await(self, events: int, timeout_s: float, spin: bool) -> None:
+        """Until the socket is ready: sleep for the timeout at most, or spin for a moment."""
         if events != self._awaited:
             self._sleeper.register(self._fd, events)
             self._awaited = events
         ready = self._sleeper.poll
         if not spin:
-            return bool(ready(timeout_s * 1000 if timeout_s > 0 else 0))
+            ready(timeout_s * 1000 if timeout_s > 0 else 0)
+            return
         for _ in _SPINS_PER_YIELD:
             if ready(0):
-                return True
+                return
         os.sched_yield()  # the peer may be waiting for this very core
-        return False
 
     def _turn(self, watch: bool) -> None:
         self._dirty = True

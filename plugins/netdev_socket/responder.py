@@ -8,7 +8,7 @@ from typing import Any
 from netdev import ConnectionBroken
 from netdev.backend import Work
 from netdev_socket import wire
-from netdev_socket.messages import Inbox
+from netdev_socket.inbox import Inbox
 from netdev_socket.pump import Link, Pump
 from netdev_socket.reactor import IN, OUT, Reactor
 from netdev_socket.regions import Regions, SocketRegistration

@@ -34,7 +34,8 @@ class Reader:
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._ahead = memoryview(bytearray(_READ_AHEAD))
+        self.ahead = bytearray(_READ_AHEAD)
+        self._ahead = memoryview(self.ahead)
         self._next_header = self._ahead[:_HEADER_BYTES]  # read with the end of a large payload, to spare a call
         self._start = self._end = 0
         self._calls_left = _CALLS_PER_TURN
@@ -67,26 +68,9 @@ class Reader:
         """Say whether nothing is read ahead."""
         return self._start == self._end
 
-    def lone_message(self, layout: Struct, tag: int, view: memoryview, tries: range) -> int:
-        """When clear, read what has come. If that is one whole message that fits, deliver it and return its size.
-
-        Otherwise return -1, and leave whatever came to the other methods.
-        """
-        ahead = self._ahead
-        for _ in tries:
-            try:
-                count = self._socket.recv_into(ahead)
-                break
-            except BlockingIOError:
-                pass
-        else:
-            return -1
-        size = count - layout.size
-        if layout.unpack_from(ahead) == (tag, size) and size <= len(view):
-            view[:size] = ahead[layout.size : count]
-            return size
+    def hold(self, count: int) -> None:
+        """Take over the bytes that another has read into ``ahead`` while this was clear."""
         self._start, self._end = 0, count
-        return -1
 
     def take(self, view: memoryview, size: int) -> tuple[memoryview, ...]:
         """Start a payload of ``size`` bytes in ``view``. Return the part that has yet to arrive, if any."""

@@ -8,29 +8,17 @@ import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 import netdev
 from netdev import Access, JfcMode, NetDevInfo, NetDevManager
 from netdev_socket import wire
+from tests.socket.signals import on_signal
 from tests.support import connected
 
 BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
 BIG = 48 << 20
-
-
-@contextmanager
-def on_signal(handler):
-    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
-    timer = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.join()
-        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_it_listens_on_the_devices_address_alone(dev):
