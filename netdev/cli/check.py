@@ -12,9 +12,8 @@ from typing import Any
 import click
 
 from netdev.cli.doctor import print_finding
-from netdev.cli.options import config_option, json_option
+from netdev.cli.options import config_option, json_option, nics_option, require_option
 from netdev.cli.output import console, print_json, print_table, print_wrapped, printable
-from netdev.cli.plan import nics_option, require_option
 from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import join
 from netdev.config.values import Config

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any, Self
 
@@ -139,12 +139,15 @@ class Job:
 
         A PlanError is raised on every rank alike, and the job goes on. Any later failure ends the job.
         """
+        timeout_s = checked_timeout(timeout, self._timeout_s)
         plan = self.plan(nics=nics, require=require)
         for warning in plan.warnings if self.rank == 0 else ():
             log.warning("%s", warning)
         manager = NetDevManager(config=self._config, jfc_mode=jfc_mode)
         try:
-            mesh = Mesh(self.rank, self.ranks, plan, manager, lambda data: self._gather(b"m", data, timeout))
+            mesh = Mesh(
+                self.rank, self.ranks, plan, manager, partial(self._gather, b"m", timeout=timeout_s), self._watch
+            )
         except BaseException as error:
             if isinstance(error, JobFailed):
                 self._fail(error)
@@ -152,7 +155,6 @@ class Job:
             manager.close()
             raise
         self._owned.callback(mesh.close)
-        self._watch(mesh._break)
         return mesh
 
     def allgather(self, data: bytes, timeout: float | None = None) -> list[bytes]:
@@ -272,6 +274,20 @@ class Job:
                 self._poll()
             except StoreLost:  # its owner may simply have finished first
                 return
+
+
+class Inside:
+    """What netdev's own upper layers use of a job, and programs do not."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.config = job._config
+        self.timeout_s = job._timeout_s
+        self.fail_as_one = job._fail_as_one
+
+    @property
+    def placement(self) -> Placement:
+        return self._job._placement
 
 
 _OPEN: dict[Job, None] = {}

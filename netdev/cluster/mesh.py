@@ -33,7 +33,8 @@ log = logging.getLogger("netdev")
 MAX_TAG_BYTES = 1024
 _KEPT, _CROSSED = b"k", b"x"
 _WORD_OF_FAILURE_S = 1.0  # how long a refused call waits to hear that the peer died
-_QUESTION = "\0whom do you wait for"  # in place of a tag, which is printable
+_QUESTION = "\0"  # before a tag, which is printable
+_ANSWER_BYTES = 16 << 10
 _Line = tuple[int, str, int]  # a peer, a tag, and how often that was disconnected
 
 
@@ -47,16 +48,18 @@ class Mesh:
         plan: Plan,
         manager: NetDevManager,
         allgather: Callable[[bytes], list[bytes]],
+        on_failure: Callable[[Callable[[JobFailed], None]], None],
     ) -> None:
         self.rank, self.world_size, self.plan = rank, len(ranks), plan
         self.failure: JobFailed | None = None
-        self._waits_for: Callable[[], int | None] = lambda: None  # the answer to a peer's _ask
         self._manager = manager
         self._changed = threading.Condition()  # guards all that follows
         self._lines: dict[_Line, Connection] = {}
         self._calling: set[_Line] = set()
         self._unsettled: set[Connection] = set()
         self._disconnects: Counter[tuple[int, str]] = Counter()
+        self._answerers: dict[str, Callable[[int], bytes]] = {}  # by the tag of each Desk
+        self._desks = 0
         self._closed = False
         self._threads: list[threading.Thread] = []
 
@@ -76,6 +79,7 @@ class Mesh:
                 threading.Thread(target=self._answer, args=[listener], name="netdev-mesh", daemon=True)
             )
             self._threads[-1].start()
+        on_failure(self._break)
 
     def __enter__(self) -> Self:
         return self
@@ -165,16 +169,6 @@ class Mesh:
         ours, theirs = self._keys_to(rank)
         return self._leases[ours], decoded(self._doors[rank][8:], dict[str, bytes], rank).get(theirs.to_json(), b"")
 
-    def _ask(self, rank: int, timeout_s: float) -> int | None:
-        """Return the rank that another is waiting for, if any. Its thread answers, whatever its program is doing."""
-        (lease, address), answer = self._door(rank), bytearray(16)
-        with closing(lease.connect(address, timeout_s)) as connection:
-            heard = connection.recv(answer)
-            connection.send(msgspec.msgpack.encode((self.rank, _QUESTION, 0))).wait(timeout_s)
-            size = heard.wait(timeout_s)
-        peer = decoded(bytes(answer[:size]), int, rank)
-        return peer if 0 <= peer < self.world_size else None
-
     def _call(self, line: _Line, deadline: float) -> None:
         rank, tag, number = line
         lease, address = self._door(rank)
@@ -221,9 +215,9 @@ class Mesh:
         line = decoded(bytes(hello[:size]), tuple[int, str, int])
         if line[0] == self.rank or line[0] not in range(self.world_size):
             raise unreadable(None, f"a call from rank {line[0]}")
-        if line[1] == _QUESTION:
-            peer = self._waits_for()
-            connection.send(msgspec.msgpack.encode(-1 if peer is None else peer)).wait(patience_s)
+        if line[1].startswith(_QUESTION):
+            answerer = self._answerers.get(line[1].removeprefix(_QUESTION))
+            connection.send(answerer(line[2]) if answerer else b"").wait(patience_s)
             return
         with self._changed:
             crossed = line in self._lines or (line in self._calling and self.rank < line[0])
@@ -249,3 +243,28 @@ class Mesh:
             self._unsettled.remove(connection)
         with suppress(NetDevError):
             connection.close()
+
+
+class Desk:
+    """A tag of a mesh for one of netdev's own users, such as a communicator, and a way to ask its like on another rank.
+
+    The nth desk of a mesh is the same on every rank. The mesh's thread answers, whatever the program is doing.
+    """
+
+    def __init__(self, mesh: Mesh, answer: Callable[[int], bytes]) -> None:
+        self._mesh = mesh
+        with mesh._changed:
+            mesh._desks += 1
+            self.tag = f"netdev desk {mesh._desks}"
+            mesh._answerers[self.tag] = answer
+
+    def ask(self, rank: int, question: int, timeout_s: float) -> bytes:
+        """Return what that rank's ``answer`` gives, or nothing if its desk is not open."""
+        (lease, address), answer = self._mesh._door(rank), bytearray(_ANSWER_BYTES)
+        with closing(lease.connect(address, timeout_s)) as connection:
+            heard = connection.recv(answer)
+            connection.send(msgspec.msgpack.encode((self._mesh.rank, _QUESTION + self.tag, question))).wait(timeout_s)
+            return bytes(answer[: heard.wait(timeout_s)])
+
+    def close(self) -> None:
+        self._mesh._answerers.pop(self.tag, None)

@@ -1,16 +1,17 @@
 """Collectives among the ranks of a job."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netdev.backend.queue import checked_timeout
-from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import DEFAULT_TIMEOUT_S, Job
 from netdev.cluster.mesh import Mesh
 from netdev.collectives.arrays import NO_BYTES, UFUNCS, as_array, as_bytes, data_type_of, dtype_of
+from netdev.collectives.calls import Call, named
 from netdev.collectives.engine import RAGGED, Engine
 from netdev.collectives.fields import each, whole
 from netdev.collectives.kinds import REDUCING, DataType, Mode, OpType, ReduceOp
@@ -24,6 +25,7 @@ from netdev.model.errors import InvalidArgument
 Array = NDArray[Any]
 Reduction = ReduceOp | str | np.ufunc
 _GATHERS = (OpType.ALLGATHER, OpType.ALLGATHER_V, OpType.GATHER)
+_BARRIER, _UNEVEN_ALLTOALL = named("barrier"), named("alltoall(with counts)")
 
 
 class Communicator:
@@ -49,6 +51,8 @@ class Communicator:
     ) -> None:
         if not isinstance(job, Job):
             raise InvalidArgument(f"a Communicator is made from the Job that netdev.join returns, not a {type(job)}")
+        if mesh is not None and not isinstance(mesh, Mesh):
+            raise InvalidArgument(f"mesh: it must be what job.mesh() returns, not a {type(mesh).__name__}")
         if layout is not None and (not isinstance(layout, Layout) or len(layout.ring) != job.world_size):
             raise InvalidArgument(f"layout: it must be a Layout of the job's {job.world_size} ranks")
         timeout_s = checked_timeout(timeout, DEFAULT_TIMEOUT_S)
@@ -91,14 +95,15 @@ class Communicator:
             scale = self._scale(op, source, target) if isinstance(what, Schedule) else 1
         elif not isinstance(scale, int) or scale < 1:
             raise InvalidArgument(f"scale: {scale!r} is not a whole number from 1")
-        engine, times = self._engine, scale
+        engine = self._engine
         if op.mode is Mode.OFFLOAD:
-            plan = engine.cached((op if what is op else id(what), times), lambda: engine.plan(what, times), what)
+            key = op if what is op else id(what), scale
+            prepared = engine.cached(key, partial(engine.prepare, what, arithmetic, scale), what)
         else:
-            plan = engine.plan(what, times)
-        if plan.reduces and not arithmetic:  # its result is not used, or the proof would have failed
+            prepared = engine.prepare(what, arithmetic, scale)
+        if prepared.plan.reduces and not arithmetic:  # its result is not used, or the proof would have failed
             arithmetic = np.bitwise_or, np.dtype(np.uint8)
-        engine.run(plan, as_bytes(source), as_bytes(target), arithmetic)
+        engine.run(prepared, as_bytes(source), as_bytes(target), arithmetic)
 
     def allreduce(self, data: Any, output: Any = None, *, op: Reduction = "sum", algorithm: str = "auto") -> None:
         """Reduce every rank's data into every rank's ``output``, or in place. All get the same bits."""
@@ -116,8 +121,8 @@ class Communicator:
 
     def broadcast(self, data: Any, *, root: int = 0, algorithm: str = "auto") -> None:
         """Overwrite every rank's data with the root's."""
-        whole = as_bytes(as_array("data", data))
-        self._call(OpType.BROADCAST, whole, whole, None, algorithm, count=len(whole), root=root)
+        buffer = as_bytes(as_array("data", data))
+        self._call(OpType.BROADCAST, buffer, buffer, None, algorithm, count=len(buffer), root=root)
 
     def allgather(
         self, data: Any, output: Any, *, counts: Sequence[int] | None = None, algorithm: str = "auto"
@@ -183,16 +188,20 @@ class Communicator:
         # A rank's program needs only its own items, and of those only its own offsets.
         items = [Item(me, peer, size, starts[peer], ends[me] * (peer == me)) for peer, size in enumerate(sent)]
         items += [Item(peer, me, size, 0, ends[peer]) for peer, size in enumerate(received) if peer != me]
-        self._call(OpType.BATCH_SEND_RECV, as_bytes(source), as_bytes(target), None, "auto", items=tuple(items))
+        self._call(
+            OpType.BATCH_SEND_RECV,
+            as_bytes(source),
+            as_bytes(target),
+            None,
+            "auto",
+            _UNEVEN_ALLTOALL,
+            items=tuple(items),
+        )
 
     def barrier(self) -> None:
-        """Return once every rank has called it. If the ranks' calls so far have differed, end the job."""
-        own = self._engine.history
-        self.allreduce(extremes := np.array([own, -own], np.int64), op="max")
-        if extremes.tolist() != [own, -own]:
-            what = "in their number, order, operation, root, data type or operator"
-            failure = JobFailed(f"the ranks' calls before this barrier differ {what}: their results may be wrong")
-            raise self._engine.job._fail_as_one(failure)
+        """Return once every rank has called it, and has made the same calls before it."""
+        token = np.zeros(1, np.uint8)
+        self._call(OpType.ALLREDUCE, token, token, "max", "auto", _BARRIER, count=1)
 
     def _counts(self, name: str, counts: Sequence[int]) -> tuple[int, ...]:
         try:
@@ -210,7 +219,14 @@ class Communicator:
         return [count * array.itemsize for count in (even if counts is None else self._counts(name, counts))]
 
     def _call(
-        self, kind: OpType, source: Array, target: Array, op: Reduction | None, algorithm: str, **fields: Any
+        self,
+        kind: OpType,
+        source: Array,
+        target: Array,
+        op: Reduction | None,
+        algorithm: str,
+        call: Call | None = None,
+        **fields: Any,
     ) -> None:
         arithmetic = None if op is None else _arithmetic(op, source, target)
         data_type = data_type_of(source.dtype) if arithmetic else DataType.UINT8
@@ -221,13 +237,15 @@ class Communicator:
             else:
                 data = data.copy()
         engine = self._engine
-        plan = engine.cached(
-            (kind, data_type, in_place, algorithm, *fields.values()),
-            lambda: engine.plan(
-                Operation(kind, self.world_size, data_type=data_type, in_place=in_place, algorithm=algorithm, **fields)
+        prepared = engine.cached(
+            (kind, arithmetic, in_place, algorithm, call, *fields.values()),
+            lambda: engine.prepare(
+                Operation(kind, self.world_size, data_type=data_type, in_place=in_place, algorithm=algorithm, **fields),
+                arithmetic,
+                call=call,
             ),
         )
-        engine.run(plan, data, output, arithmetic)
+        engine.run(prepared, data, output, arithmetic)
 
     def _is_in_place(self, kind: OpType, source: Array, target: Array, fields: dict[str, Any]) -> bool:
         """Say whether two buffers that overlap lie as they would in an operation in place."""
@@ -247,6 +265,11 @@ class Communicator:
         if given % size or not given:
             raise InvalidArgument(f"a buffer of {given} bytes is no multiple of the schedule's {size}")
         return given // size
+
+
+def engine_of(communicator: Communicator) -> Engine:
+    """For the torch backend, whose sends and receives share its mesh, its deadline and its way of failing."""
+    return communicator._engine
 
 
 def _arithmetic(op: Reduction, source: Array, target: Array) -> Arithmetic:

@@ -3,19 +3,22 @@
 import threading
 from collections.abc import Callable, Hashable
 from time import monotonic, sleep
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+import msgspec
 import numpy as np
 
+from netdev.cluster.carrier import decoded
 from netdev.cluster.errors import JobFailed, RanksMissing
-from netdev.cluster.job import Job
-from netdev.cluster.mesh import Mesh
-from netdev.collectives.arrays import NO_BYTES, UFUNCS, Bytes, Workspace
-from netdev.collectives.blame import trace_wait
+from netdev.cluster.job import Inside, Job
+from netdev.cluster.mesh import Desk, Mesh
+from netdev.collectives.arrays import NO_BYTES, Bytes, Workspace
+from netdev.collectives.blame import Standing, trace_wait
+from netdev.collectives.calls import Call, History, call_of
 from netdev.collectives.checker.proof import prove
 from netdev.collectives.checker.verdict import Findings
 from netdev.collectives.generators import generate, programs_for
-from netdev.collectives.kinds import BATCHES, ONE_SIDED, POINT_TO_POINT, REDUCING, DataType, OpType
+from netdev.collectives.kinds import BATCHES, ONE_SIDED, OpType
 from netdev.collectives.layout import Layout
 from netdev.collectives.lowering import Plan, lower
 from netdev.collectives.operation import Operation
@@ -27,30 +30,37 @@ from netdev.registry.connection import Connection
 
 # Their buffers may be longer than the ranges that they name.
 RAGGED = BATCHES | {OpType.ALLGATHER_V, OpType.REDUCE_SCATTER_V, OpType.ALLTOALLV}
-_TAG = "collectives"
 _CACHED_PLANS = 256
 _NEWS_S = 1.0  # for the job to say which rank failed first
-# Numbers that are the same in every process, which the hashes of strings are not.
-_TYPE_NUMBERS = {kind: at for at, kind in enumerate(OpType, 1) if kind not in POINT_TO_POINT}
-_DATA_NUMBERS = {kind: at for at, kind in enumerate(DataType, 1)}
-_UFUNC_NUMBERS: dict[np.ufunc, int] = {ufunc: at for at, ufunc in enumerate(UFUNCS.values(), 1)}
-_PRIME, _MULTIPLIER = (1 << 61) - 1, 0x1F3D5B79A2C4E681
+_ANSWER_S = 2.0
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    call: Call
 
 
 class Engine:
     def __init__(self, job: Job, mesh: Mesh, layout: Layout, timeout_s: float, proves: bool) -> None:
         self.job, self.mesh, self.layout, self.timeout_s = job, mesh, layout, timeout_s
         self._proves = proves
-        self._plans: dict[Hashable, tuple[Plan, object]] = {}
+        self._plans: dict[Hashable, tuple[Prepared, object]] = {}
         self._connections: dict[int, Connection] = {}
         self._workspace = Workspace()
         self._turn = threading.Lock()
         self._closed = False
         self._running: Run | None = None
-        self.history = 0  # a digest of the calls so far that all ranks must make
-        mesh._waits_for = self._waits_for
+        self._history = History()
+        self._desk = Desk(mesh, self._answer)
 
-    def plan(self, what: Operation | Schedule, scale: int = 1) -> Plan:
+    def prepare(
+        self, what: Operation | Schedule, arithmetic: Arithmetic | None, scale: int = 1, call: Call | None = None
+    ) -> Prepared:
+        """``call`` is what the ranks compare, where that is not ``what``."""
+        plan = self._plan(what, scale)
+        return Prepared(plan, call or call_of(what, self.layout, scale, arithmetic[0] if arithmetic else None))
+
+    def _plan(self, what: Operation | Schedule, scale: int) -> Plan:
         op, rank = what if isinstance(what, Operation) else what.operation, self.job.rank
         if op.ranks != self.job.world_size:
             raise InvalidArgument(f"ranks: the operation has {op.ranks}, and the job {self.job.world_size}")
@@ -63,7 +73,7 @@ class Engine:
             raise InvalidArgument(f"the schedule is refuted, and was not run. {faults[0].kind}: {faults[0].message}")
         return lower(op, rank, of_order(order, what.programs[rank], rank), scale)
 
-    def cached(self, key: Hashable, make: Callable[[], Plan], keep: object = None) -> Plan:
+    def cached(self, key: Hashable, make: Callable[[], Prepared], keep: object = None) -> Prepared:
         """``keep`` lives as long as the entry, for a key that holds its identity."""
         entry = self._plans.pop(key, None) or (make(), keep)
         self._plans[key] = entry
@@ -71,8 +81,9 @@ class Engine:
             self._plans.pop(next(iter(self._plans)), None)
         return entry[0]
 
-    def run(self, plan: Plan, data: Bytes, output: Bytes, arithmetic: Arithmetic | None) -> None:
+    def run(self, prepared: Prepared, data: Bytes, output: Bytes, arithmetic: Arithmetic | None) -> None:
         """In place, ``data`` is the one buffer."""
+        plan, call = prepared
         _check_buffers(plan, data, output)
         if not self._turn.acquire(False):
             raise InvalidArgument(
@@ -82,12 +93,19 @@ class Engine:
         try:
             self.check_live()
             scratch = self._workspace.take(plan.scratch) if plan.scratch else NO_BYTES
-            run = Run(plan, (data, output, scratch), arithmetic, self._connections, self._workspace, self.timeout_s)
-            self._running = run
-            self._note(plan.operation, arithmetic)
+            self._running = run = Run(
+                plan,
+                (data, output, scratch),
+                arithmetic,
+                self._connections,
+                self._workspace,
+                self.timeout_s,
+                self._history.stamp(call),
+                self._compare_calls,
+            )
             for run.peer in plan.peers:
                 if run.peer not in self._connections:
-                    self._connections[run.peer] = self.mesh.connect(run.peer, _TAG, self.timeout_s)
+                    self._connections[run.peer] = self.mesh.connect(run.peer, self._desk.tag, self.timeout_s)
             with np.errstate(all="ignore"):  # an overflow is a result like any other, and must not stop one rank
                 run.execute(self.mesh.lease)
             if plan.scratch:
@@ -95,16 +113,10 @@ class Engine:
         except BaseException as error:
             if run is None:
                 raise
-            self.fail(str(plan.operation.type), run.peer, run.cause_of(error))
+            self.fail(call.text, run.peer, run.cause_of(error))
         finally:
             self._running = None
             self._turn.release()
-
-    def _note(self, op: Operation, arithmetic: Arithmetic | None) -> None:
-        if call := _TYPE_NUMBERS.get(op.type):
-            if arithmetic and op.type in REDUCING:
-                call |= _DATA_NUMBERS[op.data_type] << 8 | _UFUNC_NUMBERS.get(arithmetic[0], 0) << 16
-            self.history = (self.history * _MULTIPLIER + call + ((op.root or 0) << 24)) % _PRIME
 
     def check_live(self) -> None:
         if self._closed:
@@ -120,7 +132,7 @@ class Engine:
         if self._closed:
             raise Closed(f"the communicator was closed during {call}") from error
         failure = self.mesh.failure or self._explain(call, peer, error)
-        failure = self.mesh.failure or self.job._fail_as_one(failure)
+        failure = self.mesh.failure or Inside(self.job).fail_as_one(failure)
         raise type(failure)(str(failure), failure.ranks) from error
 
     def _explain(self, call: str, peer: int | None, error: NetDevError) -> JobFailed:
@@ -129,25 +141,43 @@ class Engine:
         if isinstance(error, DeadlineExceeded):
             message = f"in {call}, rank {me} waited in vain for {who}: {error}"
             if peer is not None:
-                blamed, cause = trace_wait(self.mesh, peer)
+                blamed, cause = trace_wait(self.mesh, peer, self._ask)
                 message += f"; {cause}"
             return RanksMissing(message, blamed)
         if isinstance(error, CallsDiffer | MessageTooLong):
-            return JobFailed(f"in {call}, the calls of rank {me} and {who} differ: {error}", sorted([me, *blamed]))
+            how = (None if peer is None else self._difference(peer)) or f"in {call}, {error}"
+            return JobFailed(f"the calls of rank {me} and {who} differ: {how}", sorted([me, *blamed]))
         # A connection also breaks when its peer gives up because of a third rank, which is the one to name.
         deadline = monotonic() + _NEWS_S
         while not self.mesh.failure and monotonic() < deadline:
             sleep(_NEWS_S / 50)
         return JobFailed(f"in {call}, rank {me} lost {who}: {error}", blamed)
 
-    def _waits_for(self) -> int | None:
+    def _compare_calls(self, peer: int) -> None:
+        """Ranks whose calls differ may each wait for a message that the other will never send."""
+        if how := self._difference(peer):
+            raise CallsDiffer(how)
+
+    def _difference(self, peer: int) -> str | None:
+        standing = self._ask(peer)
+        return None if standing is None else self._history.difference(self.job.rank, peer, standing.calls)
+
+    def _ask(self, peer: int) -> Standing | None:
+        try:
+            answer = self._desk.ask(peer, self._history.count, _ANSWER_S)
+            return decoded(answer, Standing, peer) if answer else Standing()
+        except NetDevError:
+            return None
+
+    def _answer(self, number: int) -> bytes:
         run = self._running
-        return None if run is None else run.peer
+        return msgspec.msgpack.encode(Standing(None if run is None else run.peer, self._history.up_to(number)))
 
     def close(self) -> None:
         self._closed = True
+        self._desk.close()
         for peer in list(self._connections):
-            self.mesh.disconnect(peer, _TAG)
+            self.mesh.disconnect(peer, self._desk.tag)
         self._plans.clear()
         self._workspace = Workspace()
 

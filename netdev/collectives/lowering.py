@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from netdev.collectives.calls import STAMP_BYTES
 from netdev.collectives.meaning import Buffers, buffers
 from netdev.collectives.operation import Operation
 from netdev.collectives.schedule import INPUT_MEMORY, Action, Slice, Step, placement
@@ -12,6 +13,7 @@ from netdev.collectives.sequence import Sequence
 from netdev.model.enums import Access
 
 MAX_MESSAGE_BYTES = 4 << 20  # a longer one goes in parts, so that reducing one overlaps the arrival of the next
+_STAMPED_BYTES = 64 << 10  # to copy this much behind the stamp costs less than a message for the stamp alone
 Place = tuple[int, int, int]  # a memory, and the bytes from start to stop
 _NOWHERE: Place = (INPUT_MEMORY, 0, 0)
 _RIGHTS = {Action.READ: Access.REMOTE_READ, Action.WRITE: Access.REMOTE_WRITE}
@@ -33,7 +35,7 @@ class Arrival(NamedTuple):
     """A message to receive."""
 
     peer: int
-    size: int
+    size: int  # with the stamp, if it has one
     into: Place | None  # None if it must be staged
     free_at: int  # the instruction from which ``into`` may be written, ...
     after: tuple[int, ...]  # ... once these sends have ended
@@ -49,6 +51,8 @@ class Plan:
     scratch: int
     instructions: tuple[Instruction, ...]
     arrivals: tuple[Arrival, ...]  # in the order to post them: each peer's as it sends them, the most urgent first
+    stamped_sends: frozenset[int]  # the instruction that first sends to each peer
+    stamped_arrivals: dict[int, int]  # by peer, its first
     peers: tuple[int, ...]
     exposes: dict[int, dict[int, Access]]  # by peer and memory
     reaches: tuple[int, ...]
@@ -73,10 +77,15 @@ def lower(op: Operation, rank: int, sequence: Sequence, scale: int = 1) -> Plan:
         src = locate(step.src, peer if step.do is Action.READ else rank)
         dst = locate(step.dst, peer if step.do is Action.WRITE else rank)
         parts += [(instruction, number) for instruction in _split(step, src, dst, peer)]
+    parts = _with_room_for_stamps(parts)
     lowering = _Lowering([instruction for instruction, _ in parts], bool(sequence.exposes or sequence.reaches))
     for instruction, number in parts:
         lowering.add(instruction, number)
     instructions, arrivals = lowering.finish()
+    first_sends = {i.peer: at for at, i in reversed(list(enumerate(instructions))) if i.do is Action.SEND}
+    first_arrivals = {arrival.peer: at for at, arrival in reversed(list(enumerate(arrivals)))}
+    for at in first_arrivals.values():
+        arrivals[at] = arrivals[at]._replace(size=STAMP_BYTES + arrivals[at].size, into=None)
     exposes: dict[int, dict[int, Access]] = {}
     for peer, accesses in sequence.exposes.items():
         rights = exposes[peer] = {}
@@ -90,13 +99,31 @@ def lower(op: Operation, rank: int, sequence: Sequence, scale: int = 1) -> Plan:
         Buffers(sizes.input * unit, sizes.output * unit, sizes.shared, sizes.input_at * unit, sizes.output_at * unit),
         sequence.scratch * unit,
         instructions,
-        arrivals,
+        tuple(arrivals),
+        frozenset(first_sends.values()),
+        first_arrivals,
         tuple(sorted({instruction.peer for instruction in instructions} - {-1})),
         exposes,
         tuple(sorted(sequence.reaches)),
         writes_input or any(Access.REMOTE_WRITE in r.get(INPUT_MEMORY, Access.LOCAL) for r in exposes.values()),
         any(instruction.do in (Action.REDUCE, Action.RECV_REDUCE) for instruction in instructions),
     )
+
+
+def _with_room_for_stamps(parts: list[tuple[Instruction, int]]) -> list[tuple[Instruction, int]]:
+    """Where the first message to or from a peer is too long to carry the stamp, put an empty one before it."""
+    firsts: dict[tuple[int, Action], tuple[int, int]] = {}  # each a message's number, and its place among the parts
+    for at, (part, number) in enumerate(parts):
+        if part.do is Action.SEND:
+            firsts.setdefault((part.peer, Action.SEND), (number, at))
+        elif part.do is Action.RECV or part.do is Action.RECV_REDUCE:
+            firsts[part.peer, Action.RECV] = min(firsts.get((part.peer, Action.RECV), (number, at)), (number, at))
+    before = {}
+    for (peer, do), (number, at) in firsts.items():
+        _, start, stop = parts[at][0].src if do is Action.SEND else parts[at][0].dst
+        if stop - start > _STAMPED_BYTES:
+            before[at] = [(Instruction(do, peer=peer), number)]
+    return [entry for at, part in enumerate(parts) for entry in (*before.get(at, ()), part)]
 
 
 def _split(step: Step, src: Place, dst: Place, peer: int) -> Iterator[Instruction]:
@@ -171,7 +198,7 @@ class _Lowering:
         if self._accesses_from is None and do in _RIGHTS:
             self._accesses_from = len(self._instructions)
 
-    def finish(self) -> tuple[tuple[Instruction, ...], tuple[Arrival, ...]]:
+    def finish(self) -> tuple[tuple[Instruction, ...], list[Arrival]]:
         ranked = []
         for entries in self._arrivals.values():
             urgency = len(self._instructions)  # a message is needed as soon as any that comes behind it
@@ -181,4 +208,4 @@ class _Lowering:
         ranked.sort()
         for index, (_, _, taker, _) in enumerate(ranked):
             self._instructions[taker] = self._instructions[taker]._replace(arrival=index)
-        return tuple(self._instructions), tuple(entry[-1] for entry in ranked)
+        return tuple(self._instructions), [entry[-1] for entry in ranked]

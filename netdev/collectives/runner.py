@@ -15,6 +15,7 @@ import numpy as np
 
 from netdev.backend.work import Request
 from netdev.collectives.arrays import Bytes, Workspace
+from netdev.collectives.calls import STAMP_BYTES
 from netdev.collectives.lowering import Instruction, Plan
 from netdev.collectives.schedule import Action
 from netdev.model.errors import ConnectionBroken, DeadlineExceeded, MessageTooLong, NetDevError, QueueFull
@@ -23,6 +24,7 @@ from netdev.registry.lease import Lease
 
 _AHEAD_BYTES, _AHEAD_MESSAGES = 1 << 20, 16  # of receives that are posted before they are needed
 _STALL_S = 0.02
+_LONG_WAIT_S = 2.0
 _DESCRIPTORS_BYTES = 4096
 _SEND, _RECV, _RECV_REDUCE, _COPY, _REDUCE = Action.SEND, Action.RECV, Action.RECV_REDUCE, Action.COPY, Action.REDUCE
 
@@ -44,6 +46,8 @@ class Run:
         connections: Mapping[int, Connection],
         workspace: Workspace,
         timeout_s: float,
+        stamp: bytes,
+        on_long_wait: Callable[[int], None],
     ) -> None:
         self.peer = -1
         self._plan = plan
@@ -52,6 +56,9 @@ class Run:
         self._connections = connections
         self._workspace = workspace
         self._timeout_s = timeout_s
+        self._stamp = stamp
+        self._on_long_wait = on_long_wait  # is given the peer, ever less often
+        self._unchecked = plan.stamped_arrivals.copy()
         self._views: list[Any] = [memory.data for memory in memories]
         self._registered: dict[int, list[Any]] = {}  # by peer, in place of the views
         self._descriptors: dict[int, dict[int, bytes]] = {}  # by peer and memory
@@ -91,7 +98,10 @@ class Run:
             do, (memory, start, stop), _, peer, _, _ = instruction
             if do is _SEND:
                 self._post_ahead()
-                data = self._registered.get(peer, self._views)[memory][start:stop]
+                if at in self._plan.stamped_sends:
+                    data = self._stamp + self._views[memory][start:stop]
+                else:
+                    data = self._registered.get(peer, self._views)[memory][start:stop]
                 self._sends.append((self._post(peer, self._connections[peer].send, data), peer))
             elif do is _RECV or do is _RECV_REDUCE:
                 self._take(instruction)
@@ -103,18 +113,30 @@ class Run:
             self._wait(*send)
 
     def _take(self, instruction: Instruction) -> None:
-        index = instruction.arrival
+        index, peer = instruction.arrival, instruction.peer
         self._post_ahead()
         request, room = self._receives[index] or self._post_now(index)
+        if peer in self._unchecked:
+            self._check_stamp(peer)
         size = self._plan.arrivals[index].size
-        if (got := self._wait(request, instruction.peer)) != size:
+        if (got := self._wait(request, peer)) != size:
             raise CallsDiffer(f"{got} bytes came in place of {size}")
         self._ahead_bytes -= size
         self._ahead_messages -= 1
         if room is not None:
-            self._store(instruction, room[:size])
+            start = STAMP_BYTES if self._plan.stamped_arrivals[peer] == index else 0
+            if size > start:
+                self._store(instruction, room[start:size])
             self._workspace.give_back(room)
             self._receives[index] = request, None
+
+    def _check_stamp(self, peer: int) -> None:
+        """It is in the peer's first message, which a schedule with several channels may take later than another."""
+        first = self._receives[self._unchecked.pop(peer)]
+        assert first is not None
+        request, room = first
+        if self._wait(request, peer) < STAMP_BYTES or room is None or room.data[:STAMP_BYTES] != self._stamp:
+            raise CallsDiffer("a message of another call came")
 
     def _store(self, instruction: Instruction, data: Bytes) -> None:
         do, src, (memory, start, stop), peer, _, after = instruction
@@ -146,7 +168,10 @@ class Run:
         post, (memory, start, stop), far = (
             (connection.read, dst, src) if do is Action.READ else (connection.write, src, dst)
         )
-        data, descriptor = self._registered.get(peer, self._views)[memory][start:stop], self._descriptors[peer][far[0]]
+        data = self._registered.get(peer, self._views)[memory][start:stop]
+        if (descriptor := self._descriptors[peer].get(far[0])) is None:
+            self.peer = peer
+            raise CallsDiffer("a buffer that this call uses was not opened to it")
         self._accesses.append((self._post(peer, lambda data: post(data, descriptor, far[1]), data), peer))
 
     def _post(self, peer: int, post: Callable[[Any], Request], data: Any) -> Request:
@@ -211,7 +236,7 @@ class Run:
         return True
 
     def _wait(self, request: Request, peer: int) -> int:
-        budget, deadline = _AHEAD_BYTES, None
+        budget, began, long_s = _AHEAD_BYTES, None, _LONG_WAIT_S
         while True:
             try:
                 self.peer = peer
@@ -219,8 +244,12 @@ class Run:
             except DeadlineExceeded:
                 if request.done():
                     return request.wait()
-                self._check(deadline := deadline or monotonic() + self._timeout_s - _STALL_S)
+                began = began or monotonic() - _STALL_S
+                self._check(began + self._timeout_s)
                 budget = 2 * budget if self._relieve(budget) else budget
+                if monotonic() - began > long_s:
+                    self._on_long_wait(peer)
+                    long_s = 2 * (monotonic() - began)
 
     def _pause(self, deadline: float) -> None:
         """Let a full queue drain."""
@@ -262,10 +291,12 @@ class Run:
         for peer, rights in self._plan.exposes.items():
             opened = {m: regions.enter_context(lease_for(peer).register(self._views[m], rights[m])) for m in rights}
             message = msgspec.msgpack.encode({memory: region.descriptor for memory, region in opened.items()})
-            self._accesses.append((self._post(peer, self._connections[peer].send, message), peer))
+            self._accesses.append((self._post(peer, self._connections[peer].send, self._stamp + message), peer))
         for peer, answer in answers.items():
+            message = bytes(rooms[peer][: self._wait(answer, peer)])
+            if not message.startswith(self._stamp):
+                raise CallsDiffer("a message of another call came")
             try:
-                message = bytes(rooms[peer][: self._wait(answer, peer)])
-                self._descriptors[peer] = msgspec.msgpack.decode(message, type=dict[int, bytes])
+                self._descriptors[peer] = msgspec.msgpack.decode(message[STAMP_BYTES:], type=dict[int, bytes])
             except msgspec.DecodeError:
                 raise CallsDiffer("data came in place of descriptors") from None

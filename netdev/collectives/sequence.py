@@ -1,7 +1,7 @@
 """Turns a rank's queues and channels into one sequence of steps, over one connection to each peer.
 
 All ranks take the same order from the proof. So each knows in which order a peer's messages will come, whatever their
-channels, and no message needs a header.
+channels, and no message needs to name its channel.
 """
 
 from collections import Counter

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from netdev.cluster.job import join
 from netdev.collectives.arrays import as_bytes
-from netdev.collectives.communicator import Communicator
+from netdev.collectives.communicator import Communicator, engine_of
 from netdev.collectives.mailbox import Mailbox
 from netdev.model.errors import InvalidArgument
 from netdev.torch.tensors import check, joined, only, read, reduction, room_for, spread, written
@@ -51,7 +51,8 @@ class ProcessGroupNetDev(dist.ProcessGroup):
         with ExitStack() as stack:
             self._job = stack.enter_context(join(rank, size, store=store, timeout=self._timeout_s))
             self._comm = stack.enter_context(Communicator(self._job, timeout=self._timeout_s))
-            self._mailbox = Mailbox(self._comm._engine)
+            self._engine = engine_of(self._comm)
+            self._mailbox = Mailbox(self._engine)
             stack.callback(self._mailbox.close)
             self._lane = Lane()
             stack.callback(self._lane.close, self._timeout_s)
@@ -241,7 +242,7 @@ class ProcessGroupNetDev(dist.ProcessGroup):
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         check(tensors)
         request = self._mailbox.send(as_bytes(read(only(tensors))), peer, tag)
-        return Transfer(tensors, self._comm._engine, peer, request)
+        return Transfer(tensors, self._engine, peer, request)
 
     def recv(self, tensors: Tensors, peer: int | None, tag: int = 0) -> Work:
         check(tensors)
@@ -251,7 +252,7 @@ class ProcessGroupNetDev(dist.ProcessGroup):
         else:
             ended, room = Future(), room_for(tensors)
             self._mailbox.recv(room, peer, tag).add_done_callback(partial(_unpack, room, tensor, ended))
-        return Transfer(tensors, self._comm._engine, peer, ended)
+        return Transfer(tensors, self._engine, peer, ended)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)

@@ -2,16 +2,28 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import netdev
 from netdev import InvalidArgument, JobFailed, Unsupported
-from netdev.collectives import DataType, Item, Operation, OpType, ReduceOp, engine, generate, lowering
+from netdev.collectives import (
+    Communicator,
+    DataType,
+    Item,
+    Operation,
+    OpType,
+    ReduceOp,
+    engine,
+    generate,
+    lowering,
+    runner,
+)
 from netdev.collectives.kinds import POINT_TO_POINT
 from netdev.collectives.samples import sample
-from tests.cluster.support import member, together
+from tests.cluster.support import member, run_job, together
 from tests.collectives import schedules
 from tests.collectives.support import ALGORITHMS, communicate, mock_configs, on_every_rank, run_and_compare
 
@@ -198,19 +210,89 @@ def test_a_message_of_the_wrong_size_names_both_ends(configs, sizes):
     assert [(result.ranks, "differ" in str(result)) for result in results] == [((0, 1), True)] * 2
 
 
+def tiny_or_huge(comm):
+    comm.allreduce(np.zeros(100_000 if comm.rank else 2), algorithm="ring")
+
+
+def uneven(comm):
+    counts = [1, 1, 2] if comm.rank == 0 else [1, 1, 3]
+    comm.reduce_scatter(np.zeros(sum(counts)), np.zeros(counts[comm.rank]), counts=counts)
+
+
 @pytest.mark.parametrize(
-    "call",
+    ("call", "words"),
     [
-        lambda comm: comm.broadcast(np.zeros(2), root=comm.rank),
-        lambda comm: comm.allreduce(np.zeros(2), op="max" if comm.rank else "sum"),
-        lambda comm: comm.allreduce(np.zeros(2, np.int64 if comm.rank else np.float64)),
+        (lambda comm: comm.allreduce(np.zeros(2), op="max" if comm.rank else "sum"), ("fp64 max", "fp64 sum")),
+        (lambda comm: comm.allreduce(np.zeros(2, int), op=np.gcd if comm.rank else np.lcm), ("gcd", "lcm")),
+        (lambda comm: comm.allreduce(np.zeros(99_999, int if comm.rank else float)), ("int64 sum", "fp64 sum")),
+        (lambda comm: comm.allreduce(np.zeros(3), algorithm="ring" if comm.rank else "pairwise"), ("ring", "pairwise")),
+        (lambda comm: comm.allreduce(np.zeros(1, "u1"), op="max") if comm.rank else comm.barrier(), ("barrier",)),
+        (tiny_or_huge, ("(16 bytes", "(800000 bytes")),
+        (uneven, ("on both, with other counts",)),
     ],
-    ids=["root", "operator", "data type"],
+    ids=["operator", "ufunc", "data type", "algorithm", "operation", "count", "counts"],
 )
-def test_a_barrier_notices_that_earlier_calls_differed(call):
-    for result in communicate(2, lambda comm: (call(comm), comm.barrier())):
-        assert isinstance(result, JobFailed)
-        assert "differ" in str(result)
+def test_a_call_that_differs_fails_itself_and_says_how(configs, call, words):
+    returned = []
+    for result in communicate(
+        3, lambda comm: (comm.barrier(), call(comm), returned.append(comm.rank)), configs(0, 0, 0)
+    ):
+        assert (type(result), len(result.ranks), result.ranks[0]) == (JobFailed, 2, 0)
+        assert all(word in str(result) for word in ("call 2 is", *words)), result
+    assert not returned
+
+
+def test_a_later_call_never_takes_the_data_of_one_that_differed():
+    def body(comm):
+        comm.broadcast(np.full(2, 7.0), root=comm.rank)  # each only sends, and TCP takes that
+        comm.broadcast(data := np.full(2, float(comm.rank)))
+        seen.append(data[0])
+
+    seen = []
+    for result in communicate(2, body):
+        assert "call 1 is broadcast(16 bytes, root 1, pairwise) on rank 1, and broadcast(16 bytes, root 0" in str(
+            result
+        )
+    assert set(seen) <= {0}
+
+
+def test_ranks_whose_calls_leave_both_waiting_do_not_wait_for_the_deadline(configs, monkeypatch):
+    monkeypatch.setattr(runner, "_LONG_WAIT_S", 0.05)
+    for result in communicate(2, lambda comm: comm.broadcast(np.zeros(2), root=1 - comm.rank), configs(0, 0)):
+        assert (type(result), result.ranks, "root 0" in str(result)) == (JobFailed, (0, 1), True)
+
+
+def test_a_rank_that_is_only_late_is_waited_for_also_by_a_second_communicator(configs, monkeypatch):
+    monkeypatch.setattr(runner, "_LONG_WAIT_S", 0.02)
+
+    def body(job):
+        mesh = job.mesh()
+        with Communicator(job, mesh=mesh) as first:
+            first.barrier()
+            time.sleep(0.3 * job.rank)
+            if job.rank == 0:
+                first.close()  # and once more by the block
+        with Communicator(job, mesh=mesh) as second, Communicator(job, mesh=mesh) as third:
+            time.sleep(0.3 * job.rank)
+            second.allreduce(total := np.ones(1))
+            third.reduce(total, None if job.rank else total.copy())
+        job.barrier()
+        return total[0]
+
+    assert run_job(2, body, configs(0, 0)) == [2, 2]
+
+
+def test_one_sided_calls_that_differ_touch_no_memory(configs):
+    def body(comm):
+        comm.run(
+            Operation("batch_get" if comm.rank else "batch_put", 2, items=both_ways),
+            np.ones(1, "f"),
+            outputs[comm.rank],
+        )
+
+    both_ways, outputs = [Item(0, 1, 1), Item(1, 0, 1)], np.zeros((2, 1), "f")
+    assert [(type(result), result.ranks) for result in communicate(2, body, configs(0, 0))] == [(JobFailed, (0, 1))] * 2
+    assert not outputs.any()
 
 
 def test_a_stalled_rank_is_blamed_and_not_those_that_wait_for_it(configs):

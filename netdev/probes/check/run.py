@@ -11,7 +11,7 @@ import msgspec
 from netdev.backend.queue import checked_timeout
 from netdev.cluster.carrier import decoded
 from netdev.cluster.errors import JobFailed
-from netdev.cluster.job import Job
+from netdev.cluster.job import Inside, Job
 from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.findings import Finding, Severity, merged
@@ -43,7 +43,7 @@ def check(
     ``nics`` and ``require`` are the planner's, and rank 0's count. ``probe_timeout`` bounds each wait of a probe.
     ``progress`` is told each step as it begins. A rank that dies is a finding, not an exception.
     """
-    wishes = wishes_of(nics=nics, require=require, config=job._config)
+    wishes = wishes_of(nics=nics, require=require, config=Inside(job).config)
     if not (timeout_s := checked_timeout(probe_timeout, PROBE_TIMEOUT_S)):
         raise InvalidArgument("the probe timeout must be above 0")
     run = _Run(job, wishes, timeout_s, progress or (lambda _: None))
@@ -58,6 +58,7 @@ def check(
 class _Run:
     def __init__(self, job: Job, wishes: Wishes, timeout_s: float, progress: Callable[[str], object]) -> None:
         self.job, self.wishes, self.timeout_s, self.progress = job, wishes, timeout_s, progress
+        self.inside = Inside(job)
         self.agenda = Agenda(findings=[])
         self.findings: list[Finding] = []
         self.reached: dict[Probe, Outcome] = {}
@@ -67,12 +68,13 @@ class _Run:
     def all_steps(self) -> None:
         job = self.job
         self.progress("comparing the hosts")
-        own = msgspec.msgpack.encode(draw_up(job._placement, self.wishes)) if job.rank == 0 else None
+        own = msgspec.msgpack.encode(draw_up(self.inside.placement, self.wishes)) if job.rank == 0 else None
         self.agenda = decoded(job.broadcast(own), Agenda, 0)
         self.findings += self.agenda.findings
         judge = Judge(self.agenda, job.ranks)
         self.progress("opening the devices")
-        with closing(Prober(NetDevManager(config=job._config), self.agenda.ports, job.rank, self.timeout_s)) as prober:
+        manager = NetDevManager(config=self.inside.config)
+        with closing(Prober(manager, self.agenda.ports, job.rank, self.timeout_s)) as prober:
             self.findings += judge.unopened(self._swap_doors(prober))
             self._reach(prober)
             self._measure(prober)
@@ -88,7 +90,7 @@ class _Run:
         from netdev.probes.allreduce import ranks_with_wrong_sums  # late: it loads numpy
 
         nics, require = self._gather((nics, require), tuple[str | None, str | None])[0]
-        wrong = ranks_with_wrong_sums(self.job, nics, require, self.job._timeout_s)
+        wrong = ranks_with_wrong_sums(self.job, nics, require, self.inside.timeout_s)
         self.allreduce_verified = not wrong
         if wrong:
             hosts = tuple(dict.fromkeys(self.job.ranks[rank].hostname for rank in wrong))
@@ -151,7 +153,7 @@ class _Run:
         return {probe: outcome for part in self._gather(done, list[tuple[Probe, Outcome]]) for probe, outcome in part}
 
     def _gather(self, value: T, kind: type[T]) -> list[T]:
-        parts = self.job.allgather(msgspec.msgpack.encode(value), self.job._timeout_s + 4 * self.timeout_s)
+        parts = self.job.allgather(msgspec.msgpack.encode(value), self.inside.timeout_s + 4 * self.timeout_s)
         return [decoded(part, kind, rank) for rank, part in enumerate(parts)]
 
     def report(self, failure: JobFailed | None) -> CheckReport:
