@@ -115,6 +115,7 @@ class NetDevManager:
         keys: Iterable[NetDevInfo],
         jfc_mode: JfcMode | str | None = None,
         *,
+        spares: Iterable[NetDevInfo] = (),
         rail_timeout: float = 1.0,
         outage_timeout: float | None = None,
     ) -> Lease:
@@ -122,12 +123,14 @@ class NetDevManager:
 
         The peer does the same, and rails pair up in order. A rail that is silent for ``rail_timeout`` seconds is given
         up until it returns. With none for ``outage_timeout``, by default half the request timeout, a connection breaks.
+        ``spares`` are further rails, each of which carries this end's data only in place of one that is down.
         """
         from netdev.registry.rails.device import RailsDevice, checked_keys  # late: most programs have one rail
 
-        keys, mode = checked_keys(keys), self.config.jfc_mode if jfc_mode is None else JfcMode.parse(jfc_mode)
+        keys, working = checked_keys(keys, spares)
+        mode = self.config.jfc_mode if jfc_mode is None else JfcMode.parse(jfc_mode)
         timing = Timing.of(rail_timeout, outage_timeout, self.config.timeouts)
-        device = guarded("opening rails", RailsDevice, keys, timing, self._open_rail, self.subscribe)
+        device = guarded("opening rails", RailsDevice, keys, working, timing, self._open_rail, self.subscribe)
         backends = "+".join(dict.fromkeys(lease.inner.backend for lease in device.leases))
         entry = _Entry(InnerNetDev(keys[0], backends, device, self.config))
         lease = Lease(entry.inner, mode, lambda lease: self._bundles.pop(lease).inner._close())

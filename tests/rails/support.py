@@ -23,12 +23,13 @@ def eventually(condition):
 
 
 class Pair:
-    def __init__(self, rails=(2, 2), options=None, request_timeout=20, rail_timeout=0.3, **timing):
+    def __init__(self, rails=(2, 2), options=None, request_timeout=20, rail_timeout=0.3, working=16, **timing):
         self.manager = NetDevManager(["mock"], options={"mock": options or {}}, timeouts={"request": request_timeout})
         self.faults = faults(self.manager)
         self.keys = [keys_of(rank, count) for rank, count in enumerate(rails)]
         self.near_dev, self.far_dev = (
-            self.manager.open_rails(keys, rail_timeout=rail_timeout, **timing) for keys in self.keys
+            self.manager.open_rails(keys[:working], spares=keys[working:], rail_timeout=rail_timeout, **timing)
+            for keys in self.keys
         )
         with self.far_dev.listen() as listener:
             self.near, self.far = self.near_dev.connect(listener.address), listener.accept()

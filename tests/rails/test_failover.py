@@ -67,6 +67,33 @@ def test_work_moves_off_a_dead_rail_and_the_rail_returns(pair, fault, end):
     assert pair.far.rails[0].bytes_in > before
 
 
+@pytest.mark.parametrize("fault", ["link_down", "black_hole"])
+def test_a_spare_carries_data_only_in_place_of_a_rail_that_is_down(connect, fault):
+    pair = connect(rails=(4, 4), working=2)
+    descriptor = pair.far_dev.register(bytearray(MIB), BOTH).descriptor
+
+    def used():
+        before = pair.near.rails
+        assert pair.carries(4 * MIB)
+        pair.near.write(bytes(100), descriptor).wait()
+        pair.near.read(bytearray(MIB), descriptor).wait()
+        moved = [
+            (new.bytes_out, new.bytes_in) != (old.bytes_out, old.bytes_in)
+            for old, new in zip(before, pair.near.rails, strict=True)
+        ]
+        return [rail for rail in range(4) if moved[rail]]
+
+    pair.await_rails(True, True, True, True)
+    assert used() == [0, 1]
+    getattr(pair.faults, fault)(pair.keys[0][0])
+    used()
+    pair.await_rails(False, True, True, True)
+    assert used() == [1, 2]
+    pair.faults.link_up(pair.keys[0][0])
+    pair.await_rails(True, True, True, True)
+    assert used() == [0, 1]
+
+
 def test_an_event_brings_a_rail_back_without_waiting_for_the_clock(connect):
     pair = connect(rail_timeout=NEVER)
     pair.faults.link_down(pair.keys[0][1])
@@ -321,6 +348,9 @@ def test_a_plain_address_or_descriptor_is_told_from_a_multi_rail_one(pair):
         (keys_of(0)[0], {}, "a list of NetDevInfo"),
         (["eth0"], {}, "not by a str"),
         (keys_of(0) * 2, {}, "given for two rails"),
+        ([], {"spares": keys_of(0)}, "from 1 to 16 keys"),
+        (keys_of(0), {"spares": keys_of(0)[1:]}, "given for two rails"),
+        (keys_of(0), {"spares": 1}, "a list of NetDevInfo"),
         (keys_of(0), {"rail_timeout": float("nan")}, "rail_timeout is a number"),
         (keys_of(0), {"outage_timeout": "5"}, "outage_timeout is a number"),
     ],

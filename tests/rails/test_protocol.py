@@ -150,7 +150,7 @@ def test_gpu_memory_takes_no_inline_message():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_writes_land_in_posting_order_whichever_rail_is_quicker_or_dies(seed):
-    dice, outgoing, finished = random.Random(seed), Outgoing(), []
+    dice, outgoing, finished = random.Random(seed), Outgoing(working=2 + seed % 2), []
     outgoing.loads += [Load(rail, 1.0) for rail in range(3)]
     sizes = [dice.choice([1, 100_000, MIB]) for _ in range(30)]
     for size in sizes:

@@ -25,18 +25,22 @@ from netdev.registry.rails.session import Session
 from netdev.registry.rails.values import Timing
 
 
-def checked_keys(keys: Iterable[NetDevInfo]) -> list[NetDevInfo]:
-    if not isinstance(keys, Iterable):
-        raise InvalidArgument(f"rails are opened by a list of NetDevInfo, not by a {type(keys).__name__}")
+def checked_keys(keys: Iterable[NetDevInfo], spares: Iterable[NetDevInfo]) -> tuple[list[NetDevInfo], int]:
+    """Return the keys of all rails, and how many of them are not spares."""
+    for given in (keys, spares):
+        if not isinstance(given, Iterable):
+            raise InvalidArgument(f"rails are opened by a list of NetDevInfo, not by a {type(given).__name__}")
     listed = list(itertools.islice(keys, wire.MAX_RAILS + 1))
-    if not 0 < len(listed) <= wire.MAX_RAILS:
-        raise InvalidArgument(f"give from 1 to {wire.MAX_RAILS} keys, one for each rail")
+    working = len(listed)
+    listed += itertools.islice(spares, wire.MAX_RAILS)
+    if not 0 < working <= len(listed) <= wire.MAX_RAILS:
+        raise InvalidArgument(f"give from 1 to {wire.MAX_RAILS} keys, one for each rail, the spares included")
     for at, key in enumerate(listed):
         if not isinstance(key, NetDevInfo):
             raise InvalidArgument(f"a rail is opened by a NetDevInfo, not by a {type(key).__name__}")
         if key in listed[:at]:
             raise InvalidArgument(f"{key} is given for two rails")
-    return listed
+    return listed, working
 
 
 class RailsDevice(Device):
@@ -45,6 +49,7 @@ class RailsDevice(Device):
     def __init__(
         self,
         keys: Sequence[NetDevInfo],
+        working: int,
         timing: Timing,
         open_one: Callable[[NetDevInfo], Lease],
         subscribe: Callable[[Callable[[Event], None]], Subscription],
@@ -53,7 +58,7 @@ class RailsDevice(Device):
         self._token_ids = itertools.count(1)
         with ExitStack() as stack:
             self.leases = [stack.enter_context(open_one(key)) for key in keys]
-            self._members = [Member(rail, lease, stack) for rail, lease in enumerate(self.leases)]
+            self._members = [Member(rail, rail >= working, lease, stack) for rail, lease in enumerate(self.leases)]
             self.name = "+".join(member.name for member in self._members)
             all_can = [member.device.capabilities for member in self._members]
             self.capabilities = replace(

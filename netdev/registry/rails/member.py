@@ -18,8 +18,9 @@ from netdev.registry.rails.wire import Descriptor
 class Member:
     """The ``door`` is where all links of this rail come in. It outlives listeners, since lost links come back."""
 
-    def __init__(self, rail: int, lease: Lease, resources: ExitStack) -> None:
+    def __init__(self, rail: int, spare: bool, lease: Lease, resources: ExitStack) -> None:
         self.rail = rail
+        self.spare = spare
         self.lease = lease
         self.name = lease.inner.name
         self.device = lease.inner.rdma_handle

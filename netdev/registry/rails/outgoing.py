@@ -93,7 +93,7 @@ class Load:
 
     @property
     def has_room(self) -> bool:
-        return self.alive and self.bytes < self.window and len(self.announced) + len(self.accesses) < _MAX_PIECES
+        return self.bytes < self.window and len(self.announced) + len(self.accesses) < _MAX_PIECES
 
     def rank(self) -> tuple[float, int, int]:
         """The rail that will be free soonest comes first, and of idle ones that which the program listed first."""
@@ -129,7 +129,8 @@ class Load:
 
 
 class Outgoing:
-    def __init__(self) -> None:
+    def __init__(self, working: int) -> None:
+        self._working = working  # so many rails take pieces: the first that are alive. The others are spares
         self.granted = 0  # the peer's receives: a message starts only once it has a place to land
         self.host_from = 0
         self.loads: list[Load] = []  # a dead link's stays until it is settled
@@ -167,11 +168,14 @@ class Outgoing:
 
     def pieces(self, now: float) -> Iterator[tuple[Load, Piece]]:
         """Yield all that may go now."""
+        in_use = [load for load in self.loads if load.alive]
+        if len(in_use) > self._working:
+            in_use = sorted(in_use, key=lambda load: load.rail)[: self._working]
         while self._ready or self._start_next():
             transfer = self._ready[0]
-            if (load := self._load_for(transfer)) is None:
+            if (load := self._load_for(transfer, in_use)) is None:
                 return
-            piece = self._cut(transfer, load, now)
+            piece = self._cut(transfer, load, len(in_use), now)
             if not transfer.todo:
                 self._ready.popleft()
             yield load, piece
@@ -207,22 +211,21 @@ class Outgoing:
         self._ready.append(transfer)
         return True
 
-    def _load_for(self, transfer: Transfer) -> Load | None:
-        loads = self.loads
+    def _load_for(self, transfer: Transfer, loads: list[Load]) -> Load | None:
         if transfer.kind is Kind.WRITE and transfer.striped:
             if transfer is not self._started[0]:
                 return None
         elif transfer.kind is not Kind.SEND and not transfer.striped:
-            holders = [load for load in loads if load.accesses]
-            if len(holders) > 1:
+            holders = [load for load in self.loads if load.accesses]
+            if len(holders) > 1 or (holders and holders[0] not in loads):
                 return None
             loads = holders or loads
         return min((load for load in loads if load.has_room), key=Load.rank, default=None)
 
-    def _cut(self, transfer: Transfer, load: Load, now: float) -> Piece:
+    def _cut(self, transfer: Transfer, load: Load, rails: int, now: float) -> Piece:
         room = limit = load.window // _PIECES_PER_WINDOW
         if transfer.striped:
-            share = -(-transfer.size // sum(each.alive for each in self.loads))
+            share = -(-transfer.size // rails)
             # Several pieces for each rail let a quicker one take more, but each costs a turn of Python.
             room = limit = min(limit, max(-(-share // _PIECES_PER_WINDOW), min(share, _MIN_WINDOW), MIN_PIECE))
         todo = transfer.todo

@@ -49,7 +49,7 @@ class Session(Actor):
         self.posts: deque[Transfer | Work] = deque()  # a bare Work is a receive
         self.ended = threading.Event()
         self.error: NetDevError | None = None  # once it has ended
-        self.outgoing, self.incoming = Outgoing(), Incoming()
+        self.outgoing, self.incoming = Outgoing(sum(not member.spare for member in members)), Incoming()
         self.links: dict[int, Link] = {}  # those that have joined, by rail
         self._rails = [Rail(member.name) for member in members]
         self._engine = engine
