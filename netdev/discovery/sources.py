@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 from netdev.config.files import nearest
 from netdev.config.loading import ConfigLike
-from netdev.discovery.files import MAX_FILE_BYTES, PathLike, load_host, load_hosts
+from netdev.discovery.files import PathLike, load_host, load_hosts
 from netdev.discovery.live import discover, log
 from netdev.discovery.skeleton import overlay
 from netdev.model.errors import InvalidArgument
 from netdev.model.host import Host
-
-__all__ = ["MAX_FILE_BYTES"]
 
 
 def host_names(hosts: Sequence[Host]) -> list[str]:
