@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from netdev.cli.options import json_option, nics_option, plan_options, require_option
+from netdev.cli.options import json_option, plan_options
 from netdev.cli.output import print_json, print_table, print_wrapped, warn
 from netdev.discovery.sources import hosts_from
 from netdev.model.errors import InvalidArgument
@@ -15,8 +15,6 @@ from netdev.planning.ranktable.table import RankTable
 from netdev.planning.ranktable.writer import dump_rank_table
 from netdev.planning.values import Choice, HostPlan
 from netdev.planning.wording import ranks_text
-
-__all__ = ["command", "nics_option", "require_option"]
 
 
 @click.command()
