@@ -132,13 +132,17 @@ class Job:
         *,
         nics: str | None = None,
         require: str | None = None,
+        rails: bool = False,
         jfc_mode: JfcMode | str | None = None,
         timeout: float | None = None,
     ) -> Mesh:
         """Agree on the plan and open this rank's devices. Every rank calls it; none connects yet.
 
+        With ``rails``, each connection stripes over the two ranks' NICs, and outlives the loss of one.
         A PlanError is raised on every rank alike, and the job goes on. Any later failure ends the job.
         """
+        if not isinstance(rails, bool):
+            raise InvalidArgument(f"rails is True or False, as the plan chooses the devices; not {rails!r:.60}")
         timeout_s = checked_timeout(timeout, self._timeout_s)
         plan = self.plan(nics=nics, require=require)
         for warning in plan.warnings if self.rank == 0 else ():
@@ -146,7 +150,7 @@ class Job:
         manager = NetDevManager(config=self._config, jfc_mode=jfc_mode)
         try:
             mesh = Mesh(
-                self.rank, self.ranks, plan, manager, partial(self._gather, b"m", timeout=timeout_s), self._watch
+                self.rank, self.ranks, plan, rails, manager, partial(self._gather, b"m", timeout=timeout_s), self._watch
             )
         except BaseException as error:
             if isinstance(error, JobFailed):

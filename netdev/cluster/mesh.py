@@ -36,6 +36,7 @@ _WORD_OF_FAILURE_S = 1.0  # how long a refused call waits to hear that the peer 
 _QUESTION = "\0"  # before a tag, which is printable
 _ANSWER_BYTES = 16 << 10
 _Line = tuple[int, str, int]  # a peer, a tag, and how often that was disconnected
+_Keys = tuple[NetDevInfo, ...]  # of one end of a connection, rail by rail
 
 
 class Mesh:
@@ -46,6 +47,7 @@ class Mesh:
         rank: int,
         ranks: Sequence[RankInfo],
         plan: Plan,
+        rails: bool,
         manager: NetDevManager,
         allgather: Callable[[bytes], list[bytes]],
         on_failure: Callable[[Callable[[JobFailed], None]], None],
@@ -64,12 +66,18 @@ class Mesh:
         self._threads: list[threading.Thread] = []
 
         terminals, own = Terminals([host.host for host in plan.hosts]), plan.ranks[rank]
-        pairs = [(own, own) if other is own else meeting_devices(terminals, ranks, own, other) for other in plan.ranks]
-        self._keys = [pair and (pair[0].info, pair[1].info) for pair in pairs]
-        self._leases = {key: manager.open(key) for key in dict.fromkeys(pair[0] for pair in self._keys if pair)}
-        listeners = {key: lease.listen() for key, lease in self._leases.items()}
-        doors = {key.to_json(): listener.address for key, listener in listeners.items()}
-        digest = hashlib.sha256(msgspec.json.encode([choice.to_dict() for choice in plan.ranks])).digest()[:8]
+        self._keys: list[tuple[_Keys, _Keys]] = []  # by peer: ours and theirs
+        for other in plan.ranks:
+            pairs = meeting_devices(terminals, ranks, own, other, rails)
+            self._keys.append((tuple(ours.info for ours, _ in pairs), tuple(theirs.info for _, theirs in pairs)))
+        if rails and (lone := [at for at, (ours, _) in enumerate(self._keys) if len(ours) == 1 and at != rank]):
+            log.warning("rank %d has only one rail to %s, and none to fail over to", rank, ranks_text(lone))
+        used = dict.fromkeys(ours for ours, _ in self._keys if ours)
+        self._leases = {keys: manager.open_rails(keys) if rails else manager.open(keys[0]) for keys in used}
+        listeners = {keys: lease.listen() for keys, lease in self._leases.items()}
+        doors = {_door_name(keys): listener.address for keys, listener in listeners.items()}
+        agreed = msgspec.json.encode([rails, *(choice.to_dict() for choice in plan.ranks)])
+        digest = hashlib.sha256(agreed).digest()[:8]
         self._doors = allgather(digest + msgspec.msgpack.encode(doors))
         if odd := [at for at, part in enumerate(self._doors) if part[:8] != self._doors[0][:8]]:
             hint = "give every rank the same arguments, configuration and version of netdev"
@@ -148,8 +156,8 @@ class Mesh:
             raise InvalidArgument(f"a tag is printable text of {MAX_TAG_BYTES} bytes at most, not {tag!r:.60}")
         return rank, tag, self._disconnects[rank, tag]
 
-    def _keys_to(self, rank: int) -> tuple[NetDevInfo, NetDevInfo]:
-        if (keys := self._keys[rank]) is None:
+    def _keys_to(self, rank: int) -> tuple[_Keys, _Keys]:
+        if not all(keys := self._keys[rank]):
             raise ConnectFailed(f"no device of rank {self.rank} reaches one of rank {rank}; netdev doctor says more")
         return keys
 
@@ -167,7 +175,7 @@ class Mesh:
 
     def _door(self, rank: int) -> tuple[Lease, bytes]:
         ours, theirs = self._keys_to(rank)
-        return self._leases[ours], decoded(self._doors[rank][8:], dict[str, bytes], rank).get(theirs.to_json(), b"")
+        return self._leases[ours], decoded(self._doors[rank][8:], dict[str, bytes], rank).get(_door_name(theirs), b"")
 
     def _call(self, line: _Line, deadline: float) -> None:
         rank, tag, number = line
@@ -243,6 +251,10 @@ class Mesh:
             self._unsettled.remove(connection)
         with suppress(NetDevError):
             connection.close()
+
+
+def _door_name(keys: _Keys) -> str:
+    return "".join(key.to_json() for key in keys)
 
 
 class Desk:

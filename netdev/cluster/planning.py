@@ -1,9 +1,8 @@
-"""A job's plan, and the two devices that each pair of its ranks meets on. Every rank works out the same."""
+"""A job's plan, and the devices that each pair of its ranks meets on. Every rank works out the same."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
 
 from msgspec import structs
 
@@ -16,6 +15,7 @@ from netdev.planning.nics import Fabric, Survey
 from netdev.planning.planner import Wishes, make_plan
 from netdev.planning.reach import Terminal, reaches
 from netdev.planning.values import Choice, Device, Plan
+from netdev.registry.rails.wire import MAX_RAILS
 
 _LOOPBACK = parse_address("127.0.0.1")
 
@@ -122,12 +122,26 @@ class Terminals:
 
 
 def meeting_devices(
-    terminals: Terminals, ranks: Sequence[RankInfo], one: Choice, other: Choice
-) -> tuple[Device, Device] | None:
-    """Return a device of each rank. Where the planned ones do not meet, the higher rank moves to the other's rail."""
+    terminals: Terminals, ranks: Sequence[RankInfo], one: Choice, other: Choice, rails: bool
+) -> list[tuple[Device, Device]]:
+    """Return a device of each rank for each rail between them: one at most, unless ``rails``.
+
+    Planned devices come first. Where those do not meet, the higher rank moves to the other's rail. As every rail
+    carries traffic, and a fallback is often another rank's NIC, fallbacks only make up a second rail.
+    """
     if one.rank > other.rank:
-        found = meeting_devices(terminals, ranks, other, one)
-        return found and (found[1], found[0])
-    hosts = ranks[one.rank].host_index, ranks[other.rank].host_index
-    pairs = product((*one.devices, *one.fallbacks), (*other.devices, *other.fallbacks))
-    return next((pair for pair in pairs if terminals.meet(hosts[0], pair[0], hosts[1], pair[1])), None)
+        return [(ours, theirs) for theirs, ours in meeting_devices(terminals, ranks, other, one, rails)]
+    host, other_host = ranks[one.rank].host_index, ranks[other.rank].host_index
+    wanted = max(2, min(len(one.devices), len(other.devices), MAX_RAILS)) if rails else 1
+    free, pairs = [*other.devices, *other.fallbacks], list[tuple[Device, Device]]()
+    for ours in (*one.devices, *one.fallbacks):
+        # Within a host a rail keeps to one NIC: if two rails crossed, either NIC would take both down.
+        fitting = [theirs for theirs in free if theirs.label == ours.label] if rails and host == other_host else []
+        for theirs in fitting or free:
+            if ours is theirs or terminals.meet(host, ours, other_host, theirs):
+                pairs.append((ours, theirs))
+                free.remove(theirs)
+                break
+        if len(pairs) == wanted:
+            break
+    return pairs
