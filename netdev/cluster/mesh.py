@@ -18,10 +18,9 @@ import msgspec
 from netdev.backend.queue import checked_timeout
 from netdev.cluster.carrier import decoded
 from netdev.cluster.errors import JobFailed, unreadable
-from netdev.cluster.planning import Terminals, meeting_devices
+from netdev.cluster.planning import End, Terminals, ends_between
 from netdev.cluster.records import RankInfo, checked_rank
 from netdev.model.errors import Closed, ConnectFailed, DeadlineExceeded, InvalidArgument, NetDevError
-from netdev.model.key import NetDevInfo
 from netdev.planning.values import Plan
 from netdev.planning.wording import ranks_text
 from netdev.registry.connection import Connection, Listener
@@ -36,7 +35,6 @@ _WORD_OF_FAILURE_S = 1.0  # how long a refused call waits to hear that the peer 
 _QUESTION = "\0"  # before a tag, which is printable
 _ANSWER_BYTES = 16 << 10
 _Line = tuple[int, str, int]  # a peer, a tag, and how often that was disconnected
-_Keys = tuple[NetDevInfo, ...]  # of one end of a connection, rail by rail
 
 
 class Mesh:
@@ -66,16 +64,16 @@ class Mesh:
         self._threads: list[threading.Thread] = []
 
         terminals, own = Terminals([host.host for host in plan.hosts]), plan.ranks[rank]
-        self._keys: list[tuple[_Keys, _Keys]] = []  # by peer: ours and theirs
-        for other in plan.ranks:
-            pairs = meeting_devices(terminals, ranks, own, other, rails)
-            self._keys.append((tuple(ours.info for ours, _ in pairs), tuple(theirs.info for _, theirs in pairs)))
-        if rails and (lone := [at for at, (ours, _) in enumerate(self._keys) if len(ours) == 1 and at != rank]):
+        self._ends = [ends_between(terminals, ranks, own, other, rails) for other in plan.ranks]  # ours and theirs
+        used = {peer: ends[0] for peer, ends in enumerate(self._ends) if ends}
+        if rails and (lone := [peer for peer, end in used.items() if len(end.keys + end.spares) == 1 and peer != rank]):
             log.warning("rank %d has only one rail to %s, and none to fail over to", rank, ranks_text(lone))
-        used = dict.fromkeys(ours for ours, _ in self._keys if ours)
-        self._leases = {keys: manager.open_rails(keys) if rails else manager.open(keys[0]) for keys in used}
-        listeners = {keys: lease.listen() for keys, lease in self._leases.items()}
-        doors = {_door_name(keys): listener.address for keys, listener in listeners.items()}
+        self._leases = {
+            end: manager.open_rails(end.keys, spares=end.spares) if rails else manager.open(end.keys[0])
+            for end in dict.fromkeys(used.values())
+        }
+        listeners = {end: lease.listen() for end, lease in self._leases.items()}
+        doors = {_door_name(end): listener.address for end, listener in listeners.items()}
         agreed = msgspec.json.encode([rails, *(choice.to_dict() for choice in plan.ranks)])
         digest = hashlib.sha256(agreed).digest()[:8]
         self._doors = allgather(digest + msgspec.msgpack.encode(doors))
@@ -129,7 +127,7 @@ class Mesh:
 
     def lease(self, rank: int) -> Lease:
         """Return the device under the connections to a rank, for registering memory. The mesh closes it."""
-        return self._leases[self._keys_to(checked_rank(rank, self.world_size))[0]]
+        return self._leases[self._ends_to(checked_rank(rank, self.world_size))[0]]
 
     def close(self) -> None:
         """Close the connections and devices. The job does this when it closes."""
@@ -156,10 +154,10 @@ class Mesh:
             raise InvalidArgument(f"a tag is printable text of {MAX_TAG_BYTES} bytes at most, not {tag!r:.60}")
         return rank, tag, self._disconnects[rank, tag]
 
-    def _keys_to(self, rank: int) -> tuple[_Keys, _Keys]:
-        if not all(keys := self._keys[rank]):
+    def _ends_to(self, rank: int) -> tuple[End, End]:
+        if (ends := self._ends[rank]) is None:
             raise ConnectFailed(f"no device of rank {self.rank} reaches one of rank {rank}; netdev doctor says more")
-        return keys
+        return ends
 
     def _await(self, ready: Callable[[], bool], deadline: float, line: _Line) -> None:
         self._changed.wait_for(lambda: self._closed or self.failure or ready(), deadline - monotonic())
@@ -174,7 +172,7 @@ class Mesh:
             raise Closed("the mesh is closed")
 
     def _door(self, rank: int) -> tuple[Lease, bytes]:
-        ours, theirs = self._keys_to(rank)
+        ours, theirs = self._ends_to(rank)
         return self._leases[ours], decoded(self._doors[rank][8:], dict[str, bytes], rank).get(_door_name(theirs), b"")
 
     def _call(self, line: _Line, deadline: float) -> None:
@@ -253,8 +251,8 @@ class Mesh:
             connection.close()
 
 
-def _door_name(keys: _Keys) -> str:
-    return "".join(key.to_json() for key in keys)
+def _door_name(end: End) -> str:
+    return "/".join("".join(key.to_json() for key in keys) for keys in end)
 
 
 class Desk:

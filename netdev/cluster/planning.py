@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import structs
 
 from netdev.cluster.records import RankInfo, Roster
 from netdev.model.enums import Protocol
 from netdev.model.host import Gpu, Host
-from netdev.model.key import Address, parse_address
+from netdev.model.key import Address, NetDevInfo, parse_address
 from netdev.planning.filters import NicFilter
 from netdev.planning.nics import Fabric, Survey
 from netdev.planning.planner import Wishes, make_plan
@@ -18,6 +19,7 @@ from netdev.planning.values import Choice, Device, Plan
 from netdev.registry.rails.wire import MAX_RAILS
 
 _LOOPBACK = parse_address("127.0.0.1")
+_SPARES = 2  # the best fallback is often the other port of the same card, and each rail costs a connection
 
 
 class Placement:
@@ -121,27 +123,36 @@ class Terminals:
         return one is two if one is None or two is None or one is two else reaches(one, two)
 
 
-def meeting_devices(
-    terminals: Terminals, ranks: Sequence[RankInfo], one: Choice, other: Choice, rails: bool
-) -> list[tuple[Device, Device]]:
-    """Return a device of each rank for each rail between them: one at most, unless ``rails``.
+class End(NamedTuple):
+    """The devices under one end of a connection, rail by rail."""
 
-    Planned devices come first. Where those do not meet, the higher rank moves to the other's rail. As every rail
-    carries traffic, and a fallback is often another rank's NIC, fallbacks only make up a second rail.
+    keys: tuple[NetDevInfo, ...]
+    spares: tuple[NetDevInfo, ...]
+
+
+def ends_between(
+    terminals: Terminals, ranks: Sequence[RankInfo], one: Choice, other: Choice, rails: bool
+) -> tuple[End, End] | None:
+    """Return each rank's end, which is one device unless ``rails``, or None if no device of one reaches the other.
+
+    Planned devices come first. Where those do not meet, the higher rank moves to the other's rail.
     """
     if one.rank > other.rank:
-        return [(ours, theirs) for theirs, ours in meeting_devices(terminals, ranks, other, one, rails)]
+        found = ends_between(terminals, ranks, other, one, rails)
+        return found and (found[1], found[0])
     host, other_host = ranks[one.rank].host_index, ranks[other.rank].host_index
-    wanted = max(2, min(len(one.devices), len(other.devices), MAX_RAILS)) if rails else 1
-    free, pairs = [*other.devices, *other.fallbacks], list[tuple[Device, Device]]()
+    working = min(len(one.devices), len(other.devices))
+    wanted = min(working + _SPARES, MAX_RAILS) if rails else 1
+    free, pairs = [*other.devices, *other.fallbacks], list[tuple[NetDevInfo, NetDevInfo]]()
     for ours in (*one.devices, *one.fallbacks):
         # Within a host a rail keeps to one NIC: if two rails crossed, either NIC would take both down.
         fitting = [theirs for theirs in free if theirs.label == ours.label] if rails and host == other_host else []
         for theirs in fitting or free:
             if ours is theirs or terminals.meet(host, ours, other_host, theirs):
-                pairs.append((ours, theirs))
+                pairs.append((ours.info, theirs.info))
                 free.remove(theirs)
                 break
         if len(pairs) == wanted:
             break
-    return pairs
+    ends = [End(keys[:working], keys[working:]) for keys in zip(*pairs, strict=True)]
+    return (ends[0], ends[1]) if ends else None

@@ -20,11 +20,11 @@ def nics_by_peer(job):
     return found
 
 
-def test_planned_devices_are_the_rails_and_a_fallback_only_makes_up_two(tmp_path):
+def test_planned_devices_are_the_rails_and_two_fallbacks_the_spares(tmp_path):
     configs = simulated(tmp_path, [machine(0, gpus=4, rails=4), machine(1, gpus=4, rails=4)], [0, 0, 1])
     first, second, third = run_job(3, nics_by_peer, configs)
-    assert first[2] == third[0] == first[1] == second[0] == ["mlx5_0:1", "mlx5_1:1"]
-    assert second[2] == third[1] == ["mlx5_1:1", "mlx5_0:1"]  # the rails are isolated, so the higher rank moves
+    assert first[2] == third[0] == first[1] == second[0] == ["mlx5_0:1", "mlx5_1:1", "mlx5_2:1"]
+    assert second[2] == third[1] == ["mlx5_1:1", "mlx5_0:1", "mlx5_2:1"]  # on isolated rails the higher rank moves
 
     def planned(job):
         return [device.label for device in job.plan().ranks[job.rank].devices], nics_by_peer(job)[1 - job.rank]
@@ -36,6 +36,18 @@ def test_planned_devices_are_the_rails_and_a_fallback_only_makes_up_two(tmp_path
 def test_within_a_host_no_nic_is_on_both_rails(tmp_path):
     first, second = run_job(2, nics_by_peer, simulated(tmp_path, [machine(0, link="ib")], [0, 0]))
     assert first[1] == second[0] == ["mlx5_0:1", "mlx5_1:1"]
+
+
+@pytest.mark.parametrize(("gpus", "carrying"), [(0, [True, True]), (2, [True, False])])
+def test_planned_devices_share_a_large_message_and_spares_rest(tmp_path, gpus, carrying):
+    def body(job):
+        connection = job.mesh(rails=True).connect(1 - job.rank)
+        (connection.recv if job.rank else connection.send)(bytearray(4 << 20)).wait(30)
+        used = [rail.bytes_out > 1000 for rail in connection.rails]
+        job.barrier()
+        return used
+
+    assert run_job(2, body, simulated(tmp_path, [machine(0, gpus), machine(1, gpus)], [0, 1]))[0] == carrying
 
 
 def test_one_rail_works_with_a_warning(caplog):
