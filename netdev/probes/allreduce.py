@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from netdev.cluster.job import Job
 from netdev.collectives import Communicator
 from netdev.model.errors import DeviceError
+from netdev.probes.timing import Report, next_batch
 
 _ELEMENT_BYTES = 4
-_MAX_CALLS = 100_000
 _CHECKED_COUNTS = (1000, 50_001)
 _PERIOD = 251  # prime, so that a block in the wrong place shows
 
@@ -27,14 +27,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
-    backend: str
-    device: str
-    jfc_mode: str
-    op: str
+class AllreduceReport(Report[Row]):
     algorithm: str
     ranks: int
-    rows: tuple[Row, ...]
 
 
 def _data(count: int, rank: int) -> NDArray[np.float32]:
@@ -58,7 +53,9 @@ def ranks_with_wrong_sums(job: Job, nics: str | None, require: str | None, timeo
         return [rank for rank, said in enumerate(job.allgather(b"wrong" if wrong else b"")) if said]
 
 
-def measure(job: Job, sizes: Sequence[int], seconds: float, algorithm: str, on_size: Callable[[int], None]) -> Report:
+def measure(
+    job: Job, sizes: Sequence[int], seconds: float, algorithm: str, on_size: Callable[[int], None]
+) -> AllreduceReport:
     """Every rank calls it, and gets the same figures. Sizes are rounded up to whole fp32 elements."""
     rows = []
     with job.mesh() as mesh, Communicator(job, mesh=mesh) as comm:
@@ -74,13 +71,12 @@ def measure(job: Job, sizes: Sequence[int], seconds: float, algorithm: str, on_s
                 rows.append(Row(count * _ELEMENT_BYTES, in_place, time_s * 1e6, rate, bus))
         job.barrier()
         dev = mesh.lease((job.rank + 1) % job.world_size)
-        return Report(
-            dev.inner.backend, dev.inner.name, dev.jfc_mode.name, "allreduce", algorithm, job.world_size, tuple(rows)
+        return AllreduceReport(
+            dev.inner.backend, dev.inner.name, dev.jfc_mode.name, "allreduce", tuple(rows), algorithm, job.world_size
         )
 
 
 def _time(comm: Communicator, count: int, in_place: bool, seconds: float, algorithm: str) -> float:
-    """Run ever longer batches, which also warm up, until one is long enough to size the measured one by."""
     data = np.full(count, 0, np.float32)  # zeros stay zeros in place; full, unlike zeros, touches the pages
     result = data if in_place else data.copy()
     calls, last = 1, False
@@ -92,5 +88,4 @@ def _time(comm: Communicator, count: int, in_place: bool, seconds: float, algori
         comm.allreduce(each := np.array([(perf_counter() - started) / calls / comm.world_size]))
         if last:
             return float(each[0])
-        fitting = max(2, min(int(seconds / each[0]), _MAX_CALLS))
-        calls, last = (fitting, True) if calls * 8 >= fitting else (calls * 4, False)
+        calls, last = next_batch(calls, each[0], seconds)

@@ -14,12 +14,12 @@ from netdev.model.enums import Access
 from netdev.model.errors import DeviceError
 from netdev.model.key import NetDevInfo
 from netdev.probes.pair import Line, run_pair
+from netdev.probes.timing import Report, next_batch
 from netdev.registry.connection import Connection
 from netdev.registry.lease import Lease
 from netdev.registry.manager import NetDevManager
 
 OPERATIONS = ("send", "write", "read")
-_MAX_COUNT = 1_000_000
 _WINDOW, _WINDOW_BYTES = 16, 16 << 20  # in flight while streaming
 
 Swap = Callable[..., Any]
@@ -34,28 +34,19 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
-    backend: str
-    device: str
-    jfc_mode: str
-    op: str
-    rows: tuple[Row, ...]
-
-
-@dataclass(frozen=True)
 class Bench:
     op: str
     sizes: Sequence[int]
     seconds: float  # for each figure
     on_size: Callable[[int], None] = lambda _: None
 
-    def on_this_host(self, keys: Sequence[NetDevInfo], config: Config) -> Report:
+    def on_this_host(self, keys: Sequence[NetDevInfo], config: Config) -> Report[Row]:
         """Measure between two processes, or two threads where the backend cannot cross processes."""
         with NetDevManager(config=config) as manager:
             devices = [manager.open(key).inner for key in keys]  # a bad key fails here, before any fork
         processes = all(device.capabilities.cross_process for device in devices)
 
-        def one_end(line: Line) -> Report:
+        def one_end(line: Line) -> Report[Row]:
             with NetDevManager(config=config) as manager:
                 dev = manager.open(keys[not line.leads])
                 if line.leads:
@@ -66,7 +57,7 @@ class Bench:
 
         return run_pair(one_end, processes=processes, timeout_s=config.timeouts.request + 10 * self.seconds)
 
-    def measure(self, dev: Lease, connection: Connection, leads: bool, swap: Swap) -> Report:
+    def measure(self, dev: Lease, connection: Connection, leads: bool, swap: Swap) -> Report[Row]:
         """Run at both ends. ``swap`` trades a value with the other one; the figures are those of the one that leads."""
         rows = []
         for size in self.sizes:
@@ -109,15 +100,13 @@ class _End:
         return Row(self._size, statistics.median(times) * 1e6, p99 * 1e6, self._size / seconds_each / 1e9)
 
     def _fill_budget(self, run: Callable[[int], list[float]]) -> list[float]:
-        """Run ever longer batches, which also warm up, until one is long enough to size the measured one by."""
         passive = not self._leads and self._op != "send"
         count, last = 1, False
         while True:
             times = [1.0] if passive else run(count)
             if last:
                 return times
-            fitting = max(2, min(int(self._seconds / statistics.fmean(times)), _MAX_COUNT))
-            mine = (fitting, True) if count * 8 >= fitting else (count * 4, False)
+            mine = next_batch(count, statistics.fmean(times), self._seconds)
             theirs = self._swap(mine)
             count, last = mine if self._leads else theirs
 
