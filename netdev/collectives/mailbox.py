@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from struct import Struct
 
+import numpy as np
+
 from netdev.backend.queue import MAX_TIMEOUT_S
 from netdev.backend.work import Request
 from netdev.collectives.arrays import Bytes
@@ -37,7 +39,7 @@ class Mailbox:
         self._sending = threading.Lock()  # a header and its payload stay together
         self._changed = threading.Condition()
         self._open: list[_Receive] = []
-        self._set_aside: dict[tuple[int, int], deque[bytearray]] = {}  # by sender and tag
+        self._set_aside: dict[tuple[int, int], deque[Bytes]] = {}  # by sender and tag
         self._set_aside_bytes = 0
         self._readers: dict[int, threading.Thread] = {}
         self._lost: dict[int, NetDevError] = {}
@@ -120,7 +122,8 @@ class Mailbox:
         if self._set_aside_bytes + size > MAX_SET_ASIDE_BYTES:
             self._reopen(receive)
             raise ConnectionBroken(f"rank {peer} sent over {MAX_SET_ASIDE_BYTES >> 30} GiB that no receive matches")
-        self._fill(connection, message := bytearray(size), receive)
+        message = np.empty(size, np.uint8)  # which, unlike a bytearray, takes memory only as the data comes
+        self._fill(connection, message.data, receive)
         with self._changed:
             if not (receive := receive or self._claim(peer, tag)):
                 self._set_aside.setdefault((peer, tag), deque()).append(message)
@@ -128,7 +131,7 @@ class Mailbox:
                 return
         _deliver(receive, peer, message)
 
-    def _fill(self, connection: Connection, into: memoryview | bytearray, receive: _Receive | None) -> None:
+    def _fill(self, connection: Connection, into: memoryview, receive: _Receive | None) -> None:
         try:
             connection.recv(into).wait(self._engine.timeout_s)
         except NetDevError:
@@ -155,10 +158,10 @@ class Mailbox:
             receive.ended.set_exception(type(error)(*error.args))
 
 
-def _deliver(receive: _Receive, peer: int, message: bytearray) -> None:
+def _deliver(receive: _Receive, peer: int, message: Bytes) -> None:
     if len(message) > len(receive.into):
         why = f"rank {peer} sent {len(message)} bytes with tag {receive.tag}, and the receive holds {len(receive.into)}"
         receive.ended.set_exception(InvalidArgument(why))
         return
-    receive.into.data[: len(message)] = message
+    receive.into[: len(message)] = message
     receive.ended.set_result(peer)
