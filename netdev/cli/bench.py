@@ -8,7 +8,7 @@ import click
 
 from netdev.cli.options import config_option, json_option
 from netdev.cli.output import console, print_json, print_table
-from netdev.cli.sizes import parse_sizes, size_text
+from netdev.cli.sizes import Seconds, parse_sizes, size_text
 from netdev.config.loading import load_config
 from netdev.config.values import Config
 from netdev.model.enums import JfcMode, PortType, Protocol
@@ -21,14 +21,24 @@ from netdev.probes.bench import OPERATIONS, Bench
 @click.option(
     "--op", type=click.Choice([*OPERATIONS, "allreduce"], case_sensitive=False), default="send", show_default=True
 )
-@click.option("--sizes", default="64,4K,64K,1M,16M", show_default=True, callback=parse_sizes, help="In bytes.")
-@click.option("--protocol", type=click.Choice(Protocol, case_sensitive=False), default="TCP", show_default=True)
-@click.option("--addr", help="The device's IP address or GID.  [default: loopback]")
-@click.option("--peer-addr", help="The other end's device, on this host too.  [default: the same]")
-@click.option("--jfc-mode", type=click.Choice(JfcMode, case_sensitive=False), help="Who consumes completions.")
-@click.option("--seconds", type=click.FloatRange(0.001, 3600), default=0.5, show_default=True, help="For each figure.")
 @click.option(
-    "--ranks", type=click.IntRange(1, 256), help="For allreduce, on loopback.  [default: the launcher's, or 2]"
+    "--sizes",
+    default="64,4K,64K,1M,16M",
+    show_default=True,
+    callback=parse_sizes,
+    metavar="LIST",
+    help="In bytes, K, M or G.",
+)
+@click.option("--protocol", type=click.Choice(Protocol, case_sensitive=False), default="TCP", show_default=True)
+@click.option("--addr", metavar="ADDR", help="The device's IP address or GID.  [default: loopback]")
+@click.option("--peer-addr", metavar="ADDR", help="The other end's device, on this host too.  [default: the same]")
+@click.option("--jfc-mode", type=click.Choice(JfcMode, case_sensitive=False), help="Who consumes completions.")
+@click.option("--seconds", type=Seconds(0.001, 3600), default=0.5, show_default=True, help="For each figure.")
+@click.option(
+    "--ranks",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="For allreduce, on loopback.  [default: the launcher's, or 2]",
 )
 @click.option("--algorithm", metavar="NAME", help="For allreduce, as in netdev verify.  [default: auto]")
 @config_option
@@ -48,11 +58,14 @@ def command(
 ) -> None:
     """Measure latency and bandwidth between two processes, or an all-reduce.
 
+    Both processes are on this host. Under a launcher, an all-reduce runs across the job's ranks.
     The data is checked. A send's latency is the round trip; a write's or a read's is the time until it has ended.
     """
     if op == "allreduce":
         if addr or peer_addr or protocol is not Protocol.TCP:
-            raise InvalidArgument("an all-reduce takes its devices from the job's plan, and no --addr or --protocol")
+            raise InvalidArgument(
+                "an all-reduce takes its devices from the job's plan, and no --addr, --peer-addr or --protocol"
+            )
         from netdev.cli.bench_allreduce import bench_allreduce  # late: it loads numpy
 
         config = load_config(config, jfc_mode=jfc_mode)

@@ -1,6 +1,5 @@
 """netdev check"""
 
-import itertools
 import os
 import sys
 import time
@@ -14,20 +13,21 @@ import click
 from netdev.cli.doctor import print_finding
 from netdev.cli.options import config_option, json_option, nics_option, require_option
 from netdev.cli.output import console, print_json, print_table, print_wrapped, printable
+from netdev.cli.sizes import Seconds
 from netdev.cluster.errors import JobFailed
 from netdev.cluster.job import join
 from netdev.config.values import Config
 from netdev.model.errors import InvalidArgument
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.findings import Severity
-from netdev.planning.launch import read_seat
+from netdev.planning.launch import Seat, read_seat
 from netdev.planning.wording import counted
 from netdev.probes.check.report import CheckReport, ProbeResult
 from netdev.probes.check.run import PROBE_TIMEOUT_S, check
 from netdev.probes.check.spawn import spawned
 from netdev.probes.check.verdicts import lost_ranks
 
-_SECONDS = click.FloatRange(0.001, 86_400)
+_SECONDS = Seconds(0.001, 86_400)
 _WIDEST_MATRIX = 10
 _PRINTING_S = 1.0
 
@@ -39,10 +39,8 @@ _PRINTING_S = 1.0
 @click.option("--spawn", type=click.IntRange(1, 256), metavar="N", help="Start N ranks here, on loopback.")
 @nics_option
 @require_option
-@click.option("--timeout", type=_SECONDS, default=60, show_default=True, metavar="S", help="For all ranks to arrive.")
-@click.option(
-    "--probe-timeout", type=_SECONDS, default=PROBE_TIMEOUT_S, show_default=True, metavar="S", help="For one message."
-)
+@click.option("--timeout", type=_SECONDS, default=60, show_default=True, help="For all ranks to arrive.")
+@click.option("--probe-timeout", type=_SECONDS, default=PROBE_TIMEOUT_S, show_default=True, help="For one message.")
 @config_option
 @json_option
 def command(
@@ -57,8 +55,8 @@ def command(
 ) -> None:
     """Test a job's fabric with real traffic, and name what is at fault.
 
-    Start it as the job itself: torchrun --no-python netdev check, or under srun or mpirun. All ranks end with the same
-    status. Rank 0 prints the report, as does any rank that is given --rank.
+    Start it as the job itself: torchrun --no-python netdev check, or under srun or mpirun; or try --spawn 2.
+    All ranks end with the same status. Rank 0 prints the report, as does any rank that is given --rank.
     """
     wishes_of(nics=options["nics"], require=options["require"], config=config)  # refuse bad input before waiting
     by_hand = rank is not None
@@ -71,7 +69,8 @@ def command(
             passed_on = options | {"timeout": timeout, "config": config.source}
             arguments = [f"--{name.replace('_', '-')}={value}" for name, value in passed_on.items() if value]
             rank, world_size, root = 0, spawn, stack.enter_context(spawned(spawn, ["check", *arguments]))
-        own = (read_seat(os.environ).rank or 0) if rank is None else rank
+        seat = read_seat(os.environ) if rank is None else Seat()
+        own = (seat.rank or 0) if rank is None else rank
         job = None
         with _progress(shown=not as_json and (by_hand or own == 0)) as progress:
             progress("waiting for the ranks")
@@ -81,7 +80,8 @@ def command(
             except JobFailed as failure:
                 report = CheckReport(findings=(lost_ranks(failure, ()),), world_size=world_size, failure=failure)
         lost = set(report.failure.ranks if report.failure else ())
-        speaker = next(number for number in itertools.count() if number not in lost)
+        # Ranks that wait for each other are all blamed, and all alive.
+        speaker = next((at for at in range(report.world_size or seat.world_size or own + 1) if at not in lost), 0)
         if by_hand or spawn or own == speaker:
             print_json(report.to_dict()) if as_json else _print(report)
         elif report.failure:

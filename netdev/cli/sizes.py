@@ -1,11 +1,22 @@
-"""Byte counts as people type and read them."""
+"""Byte counts and seconds, as people type and read them."""
 
+import math
 import re
+from typing import Any
 
 import click
 
 MAX_SIZE = 4 << 30
 _UNITS = ("", "K", "M", "G")
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):  # which no range excludes
+            self.fail("nan is not a number of seconds", param, ctx)
+        return seconds
 
 
 def parse_sizes(_context: click.Context, _option: click.Parameter, text: str) -> tuple[int, ...]:

@@ -21,11 +21,17 @@ from netdev.planning.wording import counted
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 @click.option("--op", metavar="TYPE", help=f"In place of FILE, a generated schedule: {', '.join(OpType)}.")
 @click.option("--algorithm", metavar="NAME", help=f"{', '.join(Algorithm)}.  [default: auto]")
-@click.option("--ranks", type=click.IntRange(1, MAX_PROVED_RANKS), help="[default: 8]")
-@click.option("--ranks-per-host", type=click.IntRange(1), help="[default: 1]")
-@click.option("--count", type=click.IntRange(0), help="Elements in a block.  [default: a few, that divide badly]")
+@click.option(
+    "--ranks", type=click.IntRange(1, MAX_PROVED_RANKS), metavar="N", help="Of the generated schedule.  [default: 8]"
+)
+@click.option("--ranks-per-host", type=click.IntRange(1), metavar="N", help="How many share a host.  [default: 1]")
+@click.option(
+    "--count", type=click.IntRange(0), metavar="N", help="Elements in a block.  [default: a few, that divide badly]"
+)
 @click.option("--in-place", is_flag=True, default=None, help="With the input and the output in one buffer.")
-@click.option("--root", type=click.IntRange(0), help="Also for MSCCL XML, which names none.")
+@click.option(
+    "--root", type=click.IntRange(0), metavar="RANK", help="Of a generated schedule, or of MSCCL XML, which names none."
+)
 @click.option("--save", metavar="FILE", type=click.Path(path_type=Path), help="Write the generated schedule, as JSON.")
 @config_option
 @json_option

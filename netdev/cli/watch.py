@@ -1,7 +1,6 @@
 """netdev watch"""
 
 import json
-import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ import click
 
 from netdev.cli.options import config_option
 from netdev.cli.output import console, printable, table_of
+from netdev.cli.sizes import Seconds
 from netdev.config.values import Config
 from netdev.model.events import Event
 from netdev.probes.watch import Reading, Sample, watch
@@ -24,23 +24,10 @@ if TYPE_CHECKING:
 _EVENTS_SHOWN = 10
 
 
-def _number(_context: click.Context, _option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):  # which no range excludes
-        raise click.BadParameter("nan is not a number of seconds")
-    return value
-
-
 @click.command("watch")
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.01, 86_400),
-    default=1.0,
-    show_default=True,
-    callback=_number,
-    help="Seconds between readings.",
-)
-@click.option("--count", type=click.IntRange(0), help="Stop after this many intervals.")
-@click.option("--seconds", type=click.FloatRange(0), callback=_number, help="Stop after this long.")
+@click.option("--interval", type=Seconds(0.01, 86_400), default=1.0, show_default=True, help="Between readings.")
+@click.option("--count", type=click.IntRange(0), metavar="N", help="Stop after this many intervals.")
+@click.option("--seconds", type=Seconds(0), help="Stop after this long.")
 @config_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each event and each reading.")
 def command(interval: float, count: int | None, seconds: float | None, config: Config, as_json: bool) -> None:

@@ -35,3 +35,20 @@ def test_verify_says_that_it_saves_no_xml(tmp_path):
     result = cli("verify", "--op=allreduce", "--ranks=1", "--count=1", "--save", tmp_path / "out.xml")
     assert "holds netdev's JSON" in result.stderr
     assert result.stdout.endswith(", 1 step\n")
+
+
+@pytest.mark.parametrize("option", ["bench --seconds", "check --timeout", "check --probe-timeout", "watch --interval"])
+def test_nan_is_no_time(option):
+    assert "not a number of seconds" in cli(*option.split(), "nan", status=2).stderr
+
+
+@pytest.mark.parametrize(("rank", "blamed", "speaks"), [(0, (0, 1), True), (1, (0, 1), False), (1, (0,), True)])
+def test_one_rank_prints_the_checks_report_even_if_all_are_blamed(monkeypatch, rank, blamed, speaks):
+    def join(*_, **__):
+        raise netdev.RanksMissing("they wait for each other", blamed)
+
+    monkeypatch.setattr("netdev.cli.check.join", join)
+    monkeypatch.setattr("netdev.cli.check._PRINTING_S", 0)
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert ("lost_ranks" in cli("check", "--json", status=1).stdout) == speaks

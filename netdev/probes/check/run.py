@@ -40,8 +40,8 @@ def check(
 ) -> CheckReport:
     """Run doctor's rules on the job's hosts, probe its fabric, and all-reduce. All ranks call it, and get one report.
 
-    ``nics`` and ``require`` are the planner's, and rank 0's count. ``probe_timeout`` bounds each wait of a probe.
-    ``progress`` is told each step as it begins. A rank that dies is a finding, not an exception.
+    ``nics`` and ``require`` are the planner's, and rank 0's hold for all. ``probe_timeout`` bounds each wait of a
+    probe. ``progress`` is told each step as it begins. A rank that dies is a finding, not an exception.
     """
     wishes = wishes_of(nics=nics, require=require, config=Inside(job).config)
     if not (timeout_s := checked_timeout(probe_timeout, PROBE_TIMEOUT_S)):
