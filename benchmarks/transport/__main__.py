@@ -20,13 +20,11 @@ from benchmarks.transport.plot import draw
 from benchmarks.transport.report import print_tables
 
 CONTENDERS = {
-    "socket": peers.run_socket,
-    "socket-reno": functools.partial(peers.run_socket, reno=True),
-    "netdev": ours.run_normal,
-    "netdev-spinning": ours.run_spinning,
+    "messages": ours.run_messages,
+    "nixl": peers.run_nixl,
+    "accesses": ours.run_accesses,
     "mooncake": peers.run_mooncake,
     "mooncake-tuned": functools.partial(peers.run_mooncake, name="mooncake tuned", env=peers.MOONCAKE_TUNED),
-    "nixl": peers.run_nixl,
     "zmq": peers.run_zmq,
     "gloo": peers.run_gloo,
     "idle": ours.run_idle,

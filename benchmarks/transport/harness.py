@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from typing import NamedTuple
 
 HOST = "127.0.0.1"
 KIB, MIB = 1 << 10, 1 << 20
@@ -17,6 +18,8 @@ REGION = 64 * MIB
 DEPTH = {"rtt": 1, "64K": 16, "1M": 16, "64M": 1}  # one-sided operations in each awaited group
 # The shape of a KV cache: 4,096 blocks of 16 KiB, as (local offset, remote offset, size), scattered on both sides.
 BLOCKS = [(n * 1237 % 4096 * 16 * KIB, n * 2741 % 4096 * 16 * KIB, 16 * KIB) for n in range(4096)]
+TURNS = 5  # of each messenger, within one two-sided figure
+SETTLE_S = 0.03  # between turns, until the last one's threads are asleep
 MAX_COUNT = 20_000
 DEADLINE_S = 120
 FILL = 0xA5
@@ -37,15 +40,15 @@ class Rank:
         self.pipe.send(value)
         return self.pipe.recv()
 
-    def measure(self, batch: Callable[[int], list[float]], trial: int) -> list[float]:
-        """Warm up, size a batch to the time budget and return its seconds per step."""
+    def measure(self, batch: Callable[[int], list[float]], trial: int, share: float = 1) -> list[float]:
+        """Warm up, size a batch to a share of the time budget and return its seconds per step."""
         batch(trial)
         step = statistics.fmean(batch(trial))
-        count = max(3, min(MAX_COUNT, int(self.seconds / max(step, 1e-9))))
+        count = max(3, min(MAX_COUNT, int(share * self.seconds / max(step, 1e-9))))
         theirs = self.swap(count)
         return batch(count if self.leads else theirs)
 
-    def steps(self, step: Callable[[], object], trial: int) -> list[float]:
+    def steps(self, step: Callable[[], object], trial: int, share: float = 1) -> list[float]:
         """Time each call of ``step``."""
 
         def batch(count: int) -> list[float]:
@@ -56,7 +59,7 @@ class Rank:
                 times.append(time.perf_counter() - start)
             return times
 
-        return self.measure(batch, trial)
+        return self.measure(batch, trial, share)
 
 
 def latency(times: list[float]) -> dict[str, float]:
@@ -81,29 +84,54 @@ def address(buffer: bytearray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-def two_sided(rank: Rank, send: Callable, recv: Callable, wrap: Callable = memoryview):
-    """Ping-pong, then streams that end when the receiver has acknowledged the last byte."""
-    small = wrap(bytearray(PING))
-    first, second = (send, recv) if rank.leads else (recv, send)
+class Messenger(NamedTuple):
+    """A contender's two blocking calls, and how it wants a bytearray handed to them."""
+
+    send: Callable
+    recv: Callable
+    wrap: Callable = memoryview
+
+
+def two_sided(rank: Rank, messengers: dict[str, Messenger]) -> Results:
+    """Ping-pong, then streams. A VM's speed drifts within seconds, so the messengers share each figure's time."""
+    results: Results = {name: {} for name in messengers}
+    for column, size in {"rtt": PING, **SIZES}.items():
+        times = {name: [] for name in messengers}
+        for name in [*messengers] * (TURNS if size <= MIB else 1):
+            time.sleep(SETTLE_S)
+            times[name] += _ping(rank, messengers[name]) if size == PING else _stream(rank, messengers[name], size)
+        for name, row in results.items():
+            row |= latency(times[name]) if size == PING else {column: bandwidth(size, times[name])}
+    return results
+
+
+def _ping(rank: Rank, messenger: Messenger) -> list[float]:
+    send, recv, wrap = messenger
+    small, (first, second) = wrap(bytearray(PING)), (send, recv) if rank.leads else (recv, send)
 
     def ping() -> None:
         first(small)
         second(small)
 
-    def stream(view: object, count: int) -> list[float]:
+    return rank.steps(ping, 100, 1 / TURNS)
+
+
+def _stream(rank: Rank, messenger: Messenger, size: int) -> list[float]:
+    """It ends when the receiver has acknowledged the last byte."""
+    send, recv, wrap = messenger
+    buffer = bytearray([FILL if rank.leads else 0]) * size
+    small, view, (first, second) = wrap(bytearray(PING)), wrap(buffer), (send, recv) if rank.leads else (recv, send)
+
+    def stream(count: int) -> list[float]:
         start = time.perf_counter()
         for _ in range(count):
             first(view)
         second(small)
         return [(time.perf_counter() - start) / count]
 
-    row = latency(rank.steps(ping, 100))
-    for name, size in SIZES.items():
-        buffer = bytearray([FILL if rank.leads else 0]) * size
-        times = rank.measure(functools.partial(stream, wrap(buffer)), trial_count(size))
-        check(buffer, size)
-        row[name] = bandwidth(size, times)
-    return row
+    times = rank.measure(stream, trial_count(size), 1 / TURNS if size <= MIB else 1)
+    check(buffer, size)
+    return times
 
 
 def one_sided(rank: Rank, name: str, region: bytearray, move: Callable, move_blocks: Callable) -> Results:

@@ -6,7 +6,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.transport.harness import BLOCKS, HOST, REGION, Rank, Results, one_sided, two_sided
+import numpy as np
+
+from benchmarks.transport.harness import BLOCKS, HOST, REGION, Messenger, Rank, Results, one_sided, two_sided
+from benchmarks.transport.peers import plain_sockets
 from netdev import Access, JfcMode, NetDevInfo, NetDevManager, PortType, Protocol
 
 IDLE_CONNECTIONS, IDLE_S = 1000, 2
@@ -22,14 +25,31 @@ def connected(rank: Rank, mode: JfcMode, count: int = 1):
         rank.swap()
 
 
-def messages(rank: Rank, connection) -> dict[str, float]:
+def messenger(connection, wrap=memoryview) -> Messenger:
     send, recv = connection.send, connection.recv
-    return two_sided(rank, lambda view: send(view).wait(), lambda view: recv(view).wait())
+    return Messenger(lambda view: send(view).wait(), lambda view: recv(view).wait(), wrap)
 
 
-def run_normal(rank: Rank) -> Results:
+def run_messages(rank: Rank) -> Results:
+    """With plain sockets in the same processes, as the closest aims are against those."""
+    with (
+        plain_sockets(rank) as plain,
+        plain_sockets(rank, reno=True) as reno,
+        connected(rank, JfcMode.NORMAL) as (_, (sleeping,)),
+        connected(rank, JfcMode.CCU_POLL) as (_, (spinning,)),
+    ):
+        messengers = {
+            "plain sockets": plain,
+            "netdev": messenger(sleeping),
+            "netdev CCU_POLL": messenger(spinning),
+            "netdev, numpy arrays": messenger(sleeping, lambda buffer: np.frombuffer(buffer, np.float32)),
+            "plain sockets, Reno": reno,
+        }
+        return two_sided(rank, messengers)
+
+
+def run_accesses(rank: Rank) -> Results:
     with connected(rank, JfcMode.NORMAL) as (dev, (connection,)):
-        results = {"netdev": messages(rank, connection)}
         view = memoryview(region := bytearray(REGION))
         descriptor = rank.swap(dev.register(region, Access.REMOTE_READ | Access.REMOTE_WRITE).descriptor)
 
@@ -41,12 +61,7 @@ def run_normal(rank: Rank) -> Results:
         def move_blocks(op: str) -> None:
             getattr(connection, f"{op}_batch")(region, descriptor, BLOCKS).wait()
 
-        return results | one_sided(rank, "netdev", region, move, move_blocks)
-
-
-def run_spinning(rank: Rank) -> Results:
-    with connected(rank, JfcMode.CCU_POLL) as (_, (connection,)):
-        return {"netdev CCU_POLL": messages(rank, connection)}
+        return one_sided(rank, "netdev", region, move, move_blocks)
 
 
 def run_idle(rank: Rank) -> Results:

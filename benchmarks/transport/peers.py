@@ -5,10 +5,22 @@ import importlib.util
 import os
 import socket
 import tempfile
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from benchmarks.transport.harness import BLOCKS, HOST, MIB, REGION, Rank, Results, address, one_sided, two_sided
+from benchmarks.transport.harness import (
+    BLOCKS,
+    HOST,
+    MIB,
+    REGION,
+    Messenger,
+    Rank,
+    Results,
+    address,
+    one_sided,
+    two_sided,
+)
 
 ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -43,12 +55,12 @@ def recv_exact(sock: socket.socket, view: memoryview) -> None:
         view = view[count:]
 
 
-def run_socket(rank: Rank, reno: bool = False) -> Results:
+@contextmanager
+def plain_sockets(rank: Rank, reno: bool = False):
     with connect(rank) as sock:
         if reno:  # as netdev does within a host
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-        row = two_sided(rank, sock.sendall, functools.partial(recv_exact, sock))
-    return {"plain sockets, Reno" if reno else "plain sockets": row}
+        yield Messenger(sock.sendall, functools.partial(recv_exact, sock))
 
 
 def run_zmq(rank: Rank) -> Results:
@@ -60,9 +72,9 @@ def run_zmq(rank: Rank) -> Results:
             sock.connect(f"tcp://{HOST}:{rank.swap()}")
         else:
             rank.swap(sock.bind_to_random_port(f"tcp://{HOST}"))
-        row = two_sided(rank, functools.partial(sock.send, copy=False), sock.recv_into)
+        results = two_sided(rank, {"pyzmq": Messenger(functools.partial(sock.send, copy=False), sock.recv_into)})
         rank.swap()
-    return {"pyzmq": row}
+    return results
 
 
 def run_gloo(rank: Rank) -> Results:
@@ -78,15 +90,15 @@ def run_gloo(rank: Rank) -> Results:
             world_size=2,
             rank=rank.index,
         )
-        row = two_sided(
-            rank,
+        messenger = Messenger(
             functools.partial(dist.send, dst=1 - rank.index),
             functools.partial(dist.recv, src=1 - rank.index),
             functools.partial(torch.frombuffer, dtype=torch.uint8),
         )
+        results = two_sided(rank, {"gloo": messenger})
         dist.destroy_process_group()
         rank.swap()
-    return {"gloo": row}
+    return results
 
 
 def run_mooncake(rank: Rank, name: str = "mooncake", env: dict | None = None) -> Results:

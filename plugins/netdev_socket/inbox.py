@@ -32,6 +32,7 @@ class Inbox(Pump):
         self.held_back: Pump | None = None  # waits for the next delivery
         self._reader = Reader(sock)
         self._file = FileIO(self._fd, closefd=False)  # says "nothing yet" without the cost of an exception
+        self._read = self._file.readinto
         self._lone = _lone(self._reader.ahead, 0)  # as last time, since messages tend to repeat their size
         self._size = 0
         self._rest: Views = deque()  # of the message that is arriving
@@ -71,7 +72,7 @@ class Inbox(Pump):
 
         Whatever runs after they come shows as latency, and with cold caches. So this prepares first, and stays flat.
         """
-        read, ahead, view, finish = self._file.readinto, self._reader.ahead, work.buffer, work.finish
+        read, ahead, view = self._read, self._reader.ahead, work.buffer
         expected, size, header, payload, span = self._lone
         if not spin:
             self._await(IN, deadline - monotonic(), False)
@@ -89,7 +90,7 @@ class Inbox(Pump):
                 return False
             view[span] = payload
             self.delivered += 1
-            finish(size)
+            work.finish(size)
             self.posted.popleft()
         except BaseException as error:
             if not (self._file.closed and isinstance(error, ValueError)):

@@ -119,7 +119,7 @@ class Caller(Session):
         for line in self._lines:
             if not (line.member.rail in self.links or line.dialing or line.greeting or line.wait):
                 line.dialing = self._phones.dial(line.member, line.door, partial(self._dialed, line))
-        if self.welcomed and all(line.tried for line in self._lines):
+        if not self.ready.is_set() and self.welcomed and all(line.tried for line in self._lines):
             self.ready.set()
 
     def tick(self) -> bool:
