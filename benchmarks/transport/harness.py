@@ -19,7 +19,7 @@ DEPTH = {"rtt": 1, "64K": 16, "1M": 16, "64M": 1}  # one-sided operations in eac
 # The shape of a KV cache: 4,096 blocks of 16 KiB, as (local offset, remote offset, size), scattered on both sides.
 BLOCKS = [(n * 1237 % 4096 * 16 * KIB, n * 2741 % 4096 * 16 * KIB, 16 * KIB) for n in range(4096)]
 TURNS = 5  # of each messenger, within one two-sided figure
-SETTLE_S = 0.03  # between turns, until the last one's threads are asleep
+SETTLE_S = 0.04  # between turns, until the last one's threads are asleep
 MAX_COUNT = 20_000
 DEADLINE_S = 120
 FILL = 0xA5

@@ -7,7 +7,7 @@ from netdev.backend.matching import find_nic
 from netdev.backend.memory import Memory, address_of
 from netdev.backend.monitor import Monitor
 from netdev.backend.queue import CompletionQueue, CompletionSource
-from netdev.backend.work import Driver, Work
+from netdev.backend.work import Driver, Flow, Work
 from netdev.model.events import NicState, Traffic
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "CompletionSource",
     "Device",
     "Driver",
+    "Flow",
     "Inventory",
     "Memory",
     "Monitor",

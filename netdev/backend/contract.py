@@ -6,7 +6,7 @@ be called from any thread.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from netdev.backend.batch import Block, post_in_parts
 from netdev.backend.memory import Memory
 from netdev.backend.monitor import Monitor
 from netdev.backend.queue import CompletionQueue, CompletionSource
-from netdev.backend.work import Work
+from netdev.backend.work import Flow, Work
 from netdev.model.enums import Access, JfcMode, PortType, Protocol
 from netdev.model.errors import Unsupported
 from netdev.model.events import Traffic
@@ -79,10 +79,11 @@ class Channel(ABC):
     def post_send(self, work: Work) -> None:
         """Send the buffer as one message. This may stay unfinished until the peer posts its receive."""
 
-    def inject(self, data: bytes | bytearray | memoryview, new_work: Callable[[memoryview, int], Work]) -> Work | None:
+    def inject(self, data: bytes | bytearray | memoryview, flow: Flow) -> Work | None:
         """Optionally start a send before its Work is made, which the peer then need not wait for.
 
-        Either do as ``post_send`` with ``new_work(buffer, size)``, and return that; or do nothing, and return None.
+        Return ``flow.finished(size)`` if it has gone, or ``flow.started(buffer)`` and go on with that as with any send.
+        None says that nothing was done, and leaves it to ``post_send``. A view is flat, and of single bytes.
         """
         return None
 

@@ -66,6 +66,21 @@ class Flow:
     label: str
     tally: Tally
 
+    def started(self, buffer: memoryview) -> Work:
+        """Make the Work of a request that is under way."""
+        return Work(self, buffer, len(buffer))
+
+    def finished(self, size: int) -> Work:
+        """Make the Work of a request that has already moved its bytes."""
+        work = Work(self, NO_BUFFER, size)
+        if self.queue.waiter_consumes:  # nobody has seen it yet, so there is nobody to tell
+            self.tally.requests += 1
+            self.tally.bytes += size
+            work.ended = work._consumed = True
+        else:
+            work.finish(size)
+        return work
+
 
 class Work(Request):
     """A request, as its backend sees it.

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -66,7 +65,7 @@ class Connection(Resource):
         self._recv_flow = Flow(queue, f"receive on {inner.name} from {channel.peer}", inner._tallies["recv"])
         self._write_flow = Flow(queue, f"write from {ends}", inner._tallies["write"])
         self._read_flow = Flow(queue, f"read on {inner.name} from {channel.peer}", inner._tallies["read"])
-        self._inject, self._new_send = channel.inject, partial(Work, self._send_flow)
+        self._inject = channel.inject
 
     @property
     def rails(self) -> tuple[Rail, ...]:
@@ -81,7 +80,7 @@ class Connection(Resource):
         except ValueError:  # a released view, which _work refuses
             plain = False
         try:
-            if plain and self._open and not self._owner.inherited and (work := self._inject(data, self._new_send)):
+            if plain and self._open and not self._owner.inherited and (work := self._inject(data, self._send_flow)):
                 return work
             work = self._work(self._send_flow, data, False)
             self._channel.post_send(work)

@@ -10,9 +10,10 @@ from netdev import MessageTooLong, QueueFull
 from netdev.backend import Work
 from netdev_socket.pump import MAX_IN_FLIGHT, Link, Pump
 from netdev_socket.reactor import IN, Reactor
-from netdev_socket.stream import Reader, Views
+from netdev_socket.stream import READ_AHEAD, Reader, Views
 from netdev_socket.wire import MESSAGE, MESSAGE_TAG, Garbage
 
+_SMALL = READ_AHEAD - MESSAGE.size
 _SPINS = range(32)
 
 
@@ -34,7 +35,7 @@ class Inbox(Pump):
         self._file = FileIO(self._fd, closefd=False)  # says "nothing yet" without the cost of an exception
         self._read = self._file.readinto
         self._lone = _lone(self._reader.ahead, 0)  # as last time, since messages tend to repeat their size
-        self._size = 0
+        self._size = 0  # of the last message that came through ``_step``
         self._rest: Views = deque()  # of the message that is arriving
 
     def post(self, work: Work) -> None:
@@ -48,13 +49,18 @@ class Inbox(Pump):
             self.kick()
 
     def drive(self, work: Work, deadline: float, spin: bool) -> None:
+        """Try the two usual cases before the general loop: a stream that has run ahead, and a lone small message."""
         if not self.lock.acquire(False):
             return
         posted, offered = self.posted, self._reactor.offered
         try:
             offered.discard(self._task)
-            busy = offered or self._watched or self._rest or self.error or not self._reader.is_clear()
-            if busy or not posted or posted[0] is not work or not self._take_lone(work, deadline, spin):
+            if posted and posted[0] is work and not (self._watched or self._rest or self.error):
+                if self._size > _SMALL or not self._reader.is_clear():
+                    self._try_step()
+                elif not offered and self._take_lone(work, deadline, spin):
+                    return
+            if not work.ended:
                 super().drive(work, deadline, spin)
         finally:
             self.lock.release()

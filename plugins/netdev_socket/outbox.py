@@ -2,10 +2,10 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from netdev import QueueFull
-from netdev.backend import Work
+from netdev.backend import Flow, Work
 from netdev_socket.initiator import Initiator
 from netdev_socket.pump import MAX_IN_FLIGHT, Link, Pump
 from netdev_socket.reactor import OUT, Reactor
@@ -13,7 +13,6 @@ from netdev_socket.stream import NO_SIGNAL, Writer
 from netdev_socket.wire import MESSAGE, MESSAGE_TAG
 
 _COPY_BELOW = 4096  # joining header and payload costs less than gathering them
-_GONE = memoryview(b"")
 
 
 class Outbox(Pump):
@@ -30,10 +29,10 @@ class Outbox(Pump):
         self._last_size, self._header = -1, b""  # messages tend to repeat their size
 
     def post(self, work: Work) -> None:
-        if not self.inject(work.buffer, lambda *_: work):
+        if not self.inject(work.buffer, work):
             self._enqueue(work)
 
-    def inject(self, data: bytes | bytearray | memoryview, new_work: Callable[[memoryview, int], Work]) -> Work | None:
+    def inject(self, data: bytes | bytearray | memoryview, origin: Flow | Work) -> Work | None:
         """On an idle connection, send first and keep the books afterwards, while the peer is already waking."""
         if not self.lock.acquire(False):
             return None
@@ -51,12 +50,13 @@ class Outbox(Pump):
                     sent = self.socket.sendmsg((self._header, data), (), NO_SIGNAL)
                 order.messages += 1
                 if (payload_sent := sent - MESSAGE.size) == size:
-                    work = new_work(_GONE, size)
-                    work.finish(size)
-                    return work
-                work = new_work(view := memoryview(data), size)
+                    if isinstance(origin, Flow):
+                        return origin.finished(size)
+                    origin.finish(size)
+                    return origin
+                work = origin.started(memoryview(data)) if isinstance(origin, Flow) else origin
                 work.driver = self
-                self._queue(work, self._header[sent:], view[max(payload_sent, 0) :])
+                self._queue(work, self._header[sent:], work.buffer[max(payload_sent, 0) :])
             except BlockingIOError:
                 return None
             except BaseException as error:

@@ -15,9 +15,10 @@ Task = Callable[[], object]
 log = logging.getLogger("netdev")
 
 # Work that was just posted is left to its waiter for this long: to watch its socket at once would cost every request
-# two system calls, and often a hand-over between threads.
-_GRACE_S = 0.002
-_QUIET_TICKS = 10  # then the thread sleeps until it is needed
+# two system calls, and often a hand-over between threads. While waiters always come the thread looks less often, since
+# each look takes the GIL from them.
+_GRACE_S, _LONGEST_GRACE_S = 0.002, 0.008
+_QUIET_TICKS = 4  # then the thread sleeps until it is needed
 _JOIN_S = 10
 
 
@@ -87,7 +88,7 @@ class Reactor:
             os.eventfd_read(self._bell)
 
     def _run(self) -> None:
-        tick_at = 0.0
+        tick_at, grace_s = 0.0, _GRACE_S
         while not self._closed:
             try:
                 now = monotonic()
@@ -95,7 +96,9 @@ class Reactor:
                     heapq.heappop(self._timers)[2]()
                 if self._ticks_left and now >= tick_at:
                     self._ticks_left -= 1
-                    tick_at = now + _GRACE_S
+                    needless = self._ticks_left and not self.offered
+                    grace_s = min(2 * grace_s, _LONGEST_GRACE_S) if needless else _GRACE_S
+                    tick_at = now + grace_s
                     self.run_offered()
                 wake_at = self._timers[0][0] if self._timers else None
                 if self._ticks_left:

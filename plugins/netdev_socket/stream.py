@@ -9,7 +9,7 @@ from typing import Any
 
 Views = deque[memoryview]
 NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_READ_AHEAD = 4096  # small messages come in one call; of a large one, this much at most is copied
+READ_AHEAD = 4096  # small messages come in one call; of a large one, this much at most is copied
 _HEADER_BYTES = 64
 _WAKE_BYTES = 512 << 10
 _GATHER = 64  # buffers in one call: more cost more to set up than a call moves
@@ -34,7 +34,7 @@ class Reader:
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self.ahead = bytearray(_READ_AHEAD)
+        self.ahead = bytearray(READ_AHEAD)
         self._ahead = memoryview(self.ahead)
         self._next_header = self._ahead[:_HEADER_BYTES]  # read with the end of a large payload, to spare a call
         self._start = self._end = 0

@@ -87,6 +87,17 @@ def test_a_send_that_the_kernel_takes_in_part_owns_its_buffer_and_keeps_its_plac
     assert (received(far), last.wait(5)) == (b"last", 4)
 
 
+def test_a_send_that_ends_at_once_is_a_request_like_any_other(dev):
+    (near, _), called = connected(dev), []
+    with connected(dev)[0] as other:
+        other.recv(bytearray(1)).add_done_callback(lambda _: called.append("receive"))
+    send = near.send(b"abc")
+    assert (send.wait(5), called[:], send.done()) == (3, ["receive"], True)
+    send.add_done_callback(called.append)
+    assert called == ["receive", send]
+    assert dev.inner.counters == netdev.Counters(bytes_out=3, bytes_in=0, requests=2, errors=1)
+
+
 def test_a_view_is_sent_as_its_bytes_or_refused(pair):
     near, far = pair
     for view in (memoryview(array.array("i", [1, 2])), memoryview(b"abcdef").cast("B", (2, 3)), memoryview(b"xy")[1:]):
