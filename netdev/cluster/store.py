@@ -170,7 +170,9 @@ class StoreCarrier(Carrier):
         """Read the values that ``_put`` wrote, each key by the rank that it maps to."""
         keys = list(writers)
         for start in range(0, len(keys), _KEYS_PER_CALL):
-            some = self._present(keys[start : start + _KEYS_PER_CALL])
+            some = keys[start : start + _KEYS_PER_CALL]
+            if self.rank == 0:  # it goes by a counter, while the others have seen their key
+                self._present(some)
             for key, head in zip(some, self._store.multi_get(some), strict=True):
                 size = int.from_bytes(head[:4])
                 others = self._present(_chunk_keys(key, size)[1:]) if size <= most_bytes else []

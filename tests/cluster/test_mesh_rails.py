@@ -1,5 +1,8 @@
 """job.mesh(rails=True)"""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,7 @@ import netdev
 import netdev_mock
 from netdev.collectives import Communicator
 from netdev.collectives.samples import sample
-from tests.cluster.support import machine, run_job, simulated
+from tests.cluster.support import machine, member, run_job, simulated, together
 from tests.collectives.support import run_and_compare
 from tests.support import in_namespace
 
@@ -127,3 +130,22 @@ def test_over_tcp_with_a_rail_set_down(tmp_path):
         $PYTHON {tmp_path}/rank.py 0; wait $!
     """)
     assert printed.split() == ["rail1", "rail2"]
+
+
+VICTIM = """
+import os, sys, numpy, netdev.collectives
+job = netdev.join(1, 2, root=sys.argv[1])
+netdev.collectives.Communicator(job, mesh=job.mesh(rails=True)).barrier()
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_rank_is_named_by_the_job_and_not_taken_for_an_outage():
+    def body(job):
+        comm = Communicator(job, mesh=job.mesh(rails=True))
+        comm.barrier()
+        comm.barrier()
+
+    with netdev.Rendezvous() as root, subprocess.Popen([sys.executable, "-c", VICTIM, str(root.handle)]):
+        (failure,) = together(member(body, 0, 2, root=root.handle))
+    assert (failure.ranks, "rank 1 died" in str(failure)) == ((1,), True)
