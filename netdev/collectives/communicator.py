@@ -12,7 +12,7 @@ from netdev.cluster.job import DEFAULT_TIMEOUT_S, Job
 from netdev.cluster.mesh import Mesh
 from netdev.collectives.arrays import NO_BYTES, UFUNCS, as_array, as_bytes, data_type_of, dtype_of
 from netdev.collectives.calls import Call, named
-from netdev.collectives.engine import RAGGED, Engine
+from netdev.collectives.engine import RAGGED, Engine, Prepared
 from netdev.collectives.fields import each, whole
 from netdev.collectives.kinds import REDUCING, DataType, Mode, OpType, ReduceOp
 from netdev.collectives.layout import Layout
@@ -229,23 +229,22 @@ class Communicator:
         **fields: Any,
     ) -> None:
         arithmetic = None if op is None else _arithmetic(op, source, target)
-        data_type = data_type_of(source.dtype) if arithmetic else DataType.UINT8
         data, output, in_place = as_bytes(source), NO_BYTES, source is target
         if not in_place and np.may_share_memory(data, output := as_bytes(target)):
             if in_place := self._is_in_place(kind, source, target, fields):
                 data, output = output if kind in _GATHERS else data, NO_BYTES
             else:
                 data = data.copy()
-        engine = self._engine
-        prepared = engine.cached(
-            (kind, arithmetic, in_place, algorithm, call, *fields.values()),
-            lambda: engine.prepare(
-                Operation(kind, self.world_size, data_type=data_type, in_place=in_place, algorithm=algorithm, **fields),
-                arithmetic,
-                call=call,
-            ),
-        )
-        engine.run(prepared, data, output, arithmetic)
+
+        def prepare() -> Prepared:
+            data_type = data_type_of(source.dtype) if arithmetic else DataType.UINT8
+            what = Operation(
+                kind, self.world_size, data_type=data_type, in_place=in_place, algorithm=algorithm, **fields
+            )
+            return self._engine.prepare(what, arithmetic, call=call)
+
+        prepared = self._engine.cached((kind, arithmetic, in_place, algorithm, call, *fields.values()), prepare)
+        self._engine.run(prepared, data, output, arithmetic)
 
     def _is_in_place(self, kind: OpType, source: Array, target: Array, fields: dict[str, Any]) -> bool:
         """Say whether two buffers that overlap lie as they would in an operation in place."""

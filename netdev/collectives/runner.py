@@ -58,7 +58,6 @@ class Run:
         self._timeout_s = timeout_s
         self._stamp = stamp
         self._on_long_wait = on_long_wait  # is given the peer, ever less often
-        self._unchecked = plan.stamped_arrivals.copy()
         self._views: list[Any] = [memory.data for memory in memories]
         self._registered: dict[int, list[Any]] = {}  # by peer, in place of the views
         self._descriptors: dict[int, dict[int, bytes]] = {}  # by peer and memory
@@ -116,26 +115,26 @@ class Run:
         index, peer = instruction.arrival, instruction.peer
         self._post_ahead()
         request, room = self._receives[index] or self._post_now(index)
-        if peer in self._unchecked:
-            self._check_stamp(peer)
-        size = self._plan.arrivals[index].size
-        if (got := self._wait(request, peer)) != size:
+        got, size, start = self._wait(request, peer), self._plan.arrivals[index].size, 0
+        first = self._plan.stamped_arrivals[peer]
+        if index == first:
+            self._check_stamp(room, got)
+            start = STAMP_BYTES
+        elif (waiting := self._receives[first]) and waiting[1] is not None:
+            # A schedule with several channels takes this message before the peer's first.
+            self._check_stamp(waiting[1], self._wait(waiting[0], peer))
+        if got != size:
             raise CallsDiffer(f"{got} bytes came in place of {size}")
         self._ahead_bytes -= size
         self._ahead_messages -= 1
         if room is not None:
-            start = STAMP_BYTES if self._plan.stamped_arrivals[peer] == index else 0
             if size > start:
                 self._store(instruction, room[start:size])
             self._workspace.give_back(room)
             self._receives[index] = request, None
 
-    def _check_stamp(self, peer: int) -> None:
-        """It is in the peer's first message, which a schedule with several channels may take later than another."""
-        first = self._receives[self._unchecked.pop(peer)]
-        assert first is not None
-        request, room = first
-        if self._wait(request, peer) < STAMP_BYTES or room is None or room.data[:STAMP_BYTES] != self._stamp:
+    def _check_stamp(self, room: Bytes | None, size: int) -> None:
+        if size < STAMP_BYTES or room is None or room[:STAMP_BYTES].tobytes() != self._stamp:
             raise CallsDiffer("a message of another call came")
 
     def _store(self, instruction: Instruction, data: Bytes) -> None:
