@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from netdev.discovery.skeleton import overlay
     from netdev.planning.api import plan, select
     from netdev.planning.doctor.api import doctor
-    from netdev.planning.doctor.findings import Finding, Report, Severity
+    from netdev.planning.doctor.findings import DoctorReport, Finding, Severity
     from netdev.planning.exports.api import env
     from netdev.planning.nics import Fabric
     from netdev.planning.paths.cluster import Cluster
@@ -77,7 +77,7 @@ _LATE = {
     "discovery.skeleton": ("overlay",),
     "planning.api": ("plan", "select"),
     "planning.doctor.api": ("doctor",),
-    "planning.doctor.findings": ("Finding", "Report", "Severity"),
+    "planning.doctor.findings": ("Finding", "DoctorReport", "Severity"),
     "planning.exports.api": ("env",),
     "planning.nics": ("Fabric",),
     "planning.paths.cluster": ("Cluster",),
@@ -107,6 +107,7 @@ __all__ = [
     "Counters",
     "DeadlineExceeded",
     "DeviceError",
+    "DoctorReport",
     "Event",
     "EventKind",
     "Fabric",
@@ -142,7 +143,6 @@ __all__ = [
     "Region",
     "RegionSlice",
     "Rendezvous",
-    "Report",
     "Request",
     "Severity",
     "Subscription",

@@ -10,7 +10,7 @@ from netdev.cli.output import print_json, print_wrapped, warn
 from netdev.discovery.sources import hosts_from
 from netdev.planning.api import wishes_of
 from netdev.planning.doctor.api import examine
-from netdev.planning.doctor.findings import Finding, Report, Severity
+from netdev.planning.doctor.findings import DoctorReport, Finding, Severity
 from netdev.planning.wording import counted, listed
 
 
@@ -43,7 +43,7 @@ def print_finding(finding: Finding) -> None:
     click.echo()
 
 
-def _print(report: Report, hosts: int) -> None:
+def _print(report: DoctorReport, hosts: int) -> None:
     for finding in report.findings:
         print_finding(finding)
     for text in report.unknown:

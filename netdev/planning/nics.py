@@ -223,8 +223,8 @@ class Survey:
         return beside[port.port - 1] if 0 < port.port <= len(beside) else None
 
     def _judge(self, port: RdmaPort, fabric: Fabric, endpoints: list[Endpoint]) -> tuple[Flaw | None, str | None]:
-        if port.state not in (PortState.ACTIVE, PortState.ACTIVE_DEFER, PortState.UNKNOWN):
-            waiting = port.state is not PortState.DOWN and fabric is Fabric.INFINIBAND
+        if port.state not in (PortState.ACTIVE, PortState.UNKNOWN):
+            waiting = port.state in (PortState.INIT, PortState.ARMED) and fabric is Fabric.INFINIBAND
             return Flaw.DOWN, f"is {port.state}, not ACTIVE" + (": no subnet manager has set it up" if waiting else "")
         if not port.accessible:
             reason = f": {port.why_inaccessible}" if port.why_inaccessible else ""

@@ -151,9 +151,10 @@ def test_a_route_that_drops_packets_cuts_a_rail():
     assert set(nics(one, two)) == {"mlx5_0"}
 
 
-def test_no_host_uses_a_rail_that_one_of_them_lacks():
+@pytest.mark.parametrize("state", ["DOWN", "ACTIVE_DEFER"])
+def test_no_host_uses_a_rail_that_one_of_them_lacks(state):
     machines = [roce(number) for number in (1, 2, 3)]
-    machines[2].find("mlx5_1")["state"] = "DOWN"
+    machines[2].find("mlx5_1")["state"] = state
     plan = netdev.plan(hosts(*machines))
     assert {choice.nic for choice in plan.ranks} == {"mlx5_0"}
     assert "node-3" in plan.warnings[0]

@@ -8,7 +8,7 @@ from netdev.model.host import Host
 from netdev.model.key import Address
 from netdev.planning.api import Hosts, hosts_of, wishes_of
 from netdev.planning.doctor.checkup import Checkup, Site
-from netdev.planning.doctor.findings import Finding, Report, merged
+from netdev.planning.doctor.findings import DoctorReport, Finding, merged
 from netdev.planning.planner import Wishes
 from netdev.planning.plugins import collect
 from netdev.planning.wording import listed
@@ -21,13 +21,13 @@ def doctor(
     ranks: int | None = None,
     nics: str | None = None,
     config: ConfigLike = None,
-) -> Report:
+) -> DoctorReport:
     """Find the faults of these hosts, by default this machine, and their differences. The arguments are ``plan``'s."""
     wishes = wishes_of(peer=peer, ranks=ranks, nics=nics, config=config)
     return examine(hosts_of(hosts, wishes.config), wishes)
 
 
-def examine(hosts: Sequence[Host], wishes: Wishes) -> Report:
+def examine(hosts: Sequence[Host], wishes: Wishes) -> DoctorReport:
     checkup = Checkup(hosts, wishes)
     rules, skipped = collect("netdev_rules", callable)
     findings = []
@@ -44,7 +44,7 @@ def examine(hosts: Sequence[Host], wishes: Wishes) -> Report:
         for fact in _unknown(site):
             unknown.setdefault(fact, []).append(site.survey.name)
     lines = tuple(f"{fact} ({listed(names)})" for fact, names in unknown.items())
-    return Report(findings=merged(findings), unknown=lines, skipped=tuple(skipped))
+    return DoctorReport(findings=merged(findings), unknown=lines, skipped=tuple(skipped))
 
 
 def _unknown(site: Site) -> Iterator[str]:

@@ -48,7 +48,7 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class DoctorReport:
     findings: tuple[Finding, ...]  # the gravest first
     unknown: tuple[str, ...] = ()  # what could not be read, and so was not judged
     skipped: tuple[str, ...] = ()  # plugins and rules that failed
