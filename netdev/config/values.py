@@ -17,6 +17,7 @@ class Timeouts:
     connect: float = 30.0
     accept: float = 60.0
     request: float = 60.0
+    rail: float = 1.0  # of silence, after which a multi-rail connection gives a rail up
 
     def __post_init__(self) -> None:
         for item in fields(self):

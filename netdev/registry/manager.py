@@ -116,7 +116,7 @@ class NetDevManager:
         jfc_mode: JfcMode | str | None = None,
         *,
         spares: Iterable[NetDevInfo] = (),
-        rail_timeout: float = 1.0,
+        rail_timeout: float | None = None,
         outage_timeout: float | None = None,
     ) -> Lease:
         """Take a lease on several devices as one. Its connections stripe over them, and outlive all but the last.

@@ -19,6 +19,7 @@ from netdev import (
     NetDevManager,
 )
 from netdev.testing.suite import _held, pattern
+from netdev_mock import faults
 from netdev_mock.backend import MockBackend
 from netdev_mock.channel import MockChannel
 from netdev_mock.device import MockDevice
@@ -92,6 +93,17 @@ def test_a_spare_carries_data_only_in_place_of_a_rail_that_is_down(connect, faul
     pair.faults.link_up(pair.keys[0][0])
     pair.await_rails(True, True, True, True)
     assert used() == [0, 1]
+
+
+def test_the_configuration_gives_the_rail_timeout(monkeypatch):
+    monkeypatch.setenv("NETDEV_TIMEOUT_RAIL", "0.25")
+    with NetDevManager(["mock"]) as manager:
+        listener = manager.open_rails(keys_of(1)).listen()
+        near = manager.open_rails(keys_of(0)).connect(listener.address)
+        faults(manager).black_hole(keys_of(0)[0])
+        near.recv(bytearray(1))
+        eventually(lambda: near.rails[0].why == "silent for 0.25 s")
+        faults(manager).link_up(keys_of(0)[0])
 
 
 def test_an_event_brings_a_rail_back_without_waiting_for_the_clock(connect):

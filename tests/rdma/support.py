@@ -10,7 +10,7 @@ from netdev import Connection, Lease, NetDevInfo, NetDevManager, Timeouts
 from netdev.probes.pair import run_pair
 
 TIMEOUT = 60  # for each wait: the CPUs are emulated, and the host may be busy
-TIMEOUTS = Timeouts(connect=TIMEOUT, accept=TIMEOUT, request=TIMEOUT)
+TIMEOUTS = Timeouts(connect=TIMEOUT, accept=TIMEOUT, request=TIMEOUT, rail=20)
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # of rxe0 on eth0, and rxe1 on eth2
 QUICK_TO_GIVE_UP = {"ack_timeout": 16, "probe_interval": 0.2}  # a dead peer shows in about 2 s
 

@@ -11,9 +11,9 @@ from tests.collectives.support import run_and_compare
 from tests.rdma.support import ADDRESSES, QUICK_TO_GIVE_UP, TIMEOUT, TIMEOUTS
 
 
-def over_verbs(ranks, body, **options):
+def over_verbs(ranks, body, rails=False, **options):
     def run(job):
-        mesh = job.mesh(require="rdma")
+        mesh = job.mesh(require="rdma", rails=rails)
         assert mesh.lease(0).inner.backend == "verbs"
         body(Communicator(job, mesh=mesh, timeout=TIMEOUT), mesh)
         job.barrier()
@@ -34,6 +34,14 @@ def test_every_type_equals_numpy():
             run_and_compare(comm, sample("allreduce", 3, 100_001, algorithm="ring", in_place=True, zero_copy=zero_copy))
 
     assert over_verbs(3, body) == [None] * 3
+
+
+def test_an_allreduce_runs_on_rails():
+    def body(comm, mesh):
+        run_and_compare(comm, sample("allreduce", 2, 100_001, algorithm="ring"))
+        assert mesh.connect(1 - comm.rank).rails[0].up
+
+    assert over_verbs(2, body, rails=True) == [None] * 2
 
 
 def test_sends_are_buffered_and_a_lost_rank_is_named():

@@ -36,11 +36,12 @@ class Timing:
                 raise InvalidArgument(f"{name} is a number of seconds from {low} to {high}, not {value!r}")
 
     @classmethod
-    def of(cls, rail_timeout: float, outage_timeout: float | None, timeouts: Timeouts) -> Self:
+    def of(cls, rail_timeout: float | None, outage_timeout: float | None, timeouts: Timeouts) -> Self:
         """By default a request fails with the reason well before a plain ``wait`` gives up on it."""
         low, high = _RANGE_S
         return cls(
-            rail_timeout, min(max(timeouts.request / 2, low), high) if outage_timeout is None else outage_timeout
+            timeouts.rail if rail_timeout is None else rail_timeout,
+            min(max(timeouts.request / 2, low), high) if outage_timeout is None else outage_timeout,
         )
 
     @property
