@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
 from time import monotonic
 
 from netdev.backend.work import Work, log
@@ -15,6 +16,7 @@ from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument
 
 MAX_TIMEOUT_S = 2_000_000  # poll(2) counts milliseconds in 31 bits
 _JOIN_S = 10
+_Alarm = SimpleQueue[None]
 
 
 def checked_timeout(timeout: float | None, default_s: float) -> float:
@@ -57,9 +59,10 @@ class CompletionQueue:
         self._ready: deque[Work] = deque()  # ended, not yet consumed
         self._running: dict[Work, int] = {}  # work whose callbacks are running, and on which thread
         self._closed = False
-        self._sleepers = 0
-        self._watching = False  # one sleeper at a time watches the descriptors; the others wait on _changed
-        self._changed = threading.Condition()  # a leaf: nothing else is locked while this is held
+        # No Condition here: it is written in Python, so a Ctrl-C can strike inside it and leave its lock held.
+        self._sleepers: set[_Alarm] = set()
+        self._watcher: _Alarm | None = None  # the one sleeper that watches the descriptors, and not its alarm
+        self._lock = threading.RLock()  # for the watcher and the bell. A leaf: nothing else is locked under it
         self._thread: threading.Thread | None = None
         with ExitStack() as stack:
             if source:
@@ -81,8 +84,8 @@ class CompletionQueue:
 
     def _poll(self) -> int:
         """Consume what has ended, and leave ``_fileno`` readable exactly when there is more."""
-        with self._changed:
-            if not self._watching:  # else the bell is the watcher's to clear
+        with self._lock:
+            if not self._watcher:  # else the bell is the watcher's to clear
                 self._clear_bell()
         if self.source and not self._closed:
             self.source.arm()
@@ -90,10 +93,11 @@ class CompletionQueue:
         return self._consume()
 
     def _close(self) -> None:
-        with self._changed:
-            self._wake()
+        with self._lock:
+            self._ring()
             self._closed = True
-            self._changed.wait_for(lambda: not self._watching, _JOIN_S)
+        self._wake()
+        self._sleep(lambda: not self._watcher, monotonic() + _JOIN_S, watch=False)
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_S)
         self._consume()
@@ -101,7 +105,7 @@ class CompletionQueue:
 
     def _abandon(self) -> None:
         """In a forked child: the lock may have been held, and the descriptors are the parent's."""
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._ready = deque()  # and so are these completions
         self._closed = True
 
@@ -118,9 +122,17 @@ class CompletionQueue:
             self._deliver(work)
 
     def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
-            if not self._closed and (self._watching or self.mode is JfcMode.USER_CTL):
+        self._sound_alarms()
+        if self._watcher or self.mode is JfcMode.USER_CTL:
+            self._ring()
+
+    def _sound_alarms(self) -> None:
+        for alarm in self._sleepers.copy():
+            alarm.put(None)
+
+    def _ring(self) -> None:
+        with self._lock:
+            if not self._closed:
                 os.eventfd_write(self._bell, 1)
 
     def _clear_bell(self) -> None:
@@ -167,7 +179,7 @@ class CompletionQueue:
         if self._running.get(work) == threading.get_ident():  # its own callback asks for the result
             return
         if self._thread and self._thread is not threading.current_thread():
-            self._sleep(lambda: work._consumed, deadline, watch=False)
+            self._sleep(lambda: work._consumed or self._closed, deadline, watch=False)
         else:
             self._consume_until(work, deadline)
         if work.ended:
@@ -186,38 +198,44 @@ class CompletionQueue:
             if self._spins:
                 os.sched_yield()  # drops the GIL, which the thread that will end the work may need
             else:
-                self._sleep(lambda: work._consumed or bool(self._ready), deadline, watch=True)
+                self._sleep(lambda: work._consumed or self._is_stirred(), deadline, watch=True)
         if self.mode is JfcMode.USER_CTL:
             self._poll()
 
+    def _is_stirred(self) -> bool:
+        return bool(self._ready) or self._closed
+
     def _sleep(self, awake: Callable[[], bool], deadline: float, *, watch: bool) -> None:
         """Sleep until ``awake()`` or the deadline. With ``watch``, also until the source may have completions."""
-        watch = watch and self.source is not None
-        with self._changed:
-            self._sleepers += 1
-            try:
-                self._changed.wait_for(
-                    lambda: awake() or self._closed or (watch and not self._watching), deadline - monotonic()
-                )
-                if watch and not (self._watching or self._closed or awake()):
-                    self._watch(awake, deadline)
-            finally:
-                self._sleepers -= 1
-
-    def _watch(self, awake: Callable[[], bool], deadline: float) -> None:
-        assert self.source
-        self._clear_bell()
-        self._watching = True
-        self._changed.release()
+        alarm: _Alarm = SimpleQueue()
         try:
-            self.source.arm()
-            self.source.poll()  # what completed before the arming raises no event
+            self._sleepers.add(alarm)  # first: whoever changes anything after the next line sounds it
+            while not awake() and (remaining := deadline - monotonic()) > 0:
+                if watch and self.source and self._watch(self.source, alarm, awake, deadline):
+                    return
+                alarm.get(timeout=remaining)
+        except Empty:
+            pass
+        finally:
+            self._sleepers.discard(alarm)
+
+    def _watch(self, source: CompletionSource, alarm: _Alarm, awake: Callable[[], bool], deadline: float) -> bool:
+        """Sleep on the descriptors, or return False if another thread does."""
+        try:
+            with self._lock:
+                if self._watcher or self._closed:
+                    return False
+                self._watcher = alarm
+                self._clear_bell()
+            source.arm()
+            source.poll()  # what completed before the arming raises no event
             if not awake():
                 self._events.poll(max(deadline - monotonic(), 0))
+            return True
         finally:
-            self._changed.acquire()
-            self._watching = False
-            self._changed.notify_all()
+            if self._watcher is alarm:
+                self._watcher = None
+                self._sound_alarms()
 
     def _progress(self) -> None:
         while not self._closed:
@@ -225,6 +243,6 @@ class CompletionQueue:
                 if self.source:
                     self.source.poll()
                 self._consume()
-                self._sleep(lambda: bool(self._ready), monotonic() + MAX_TIMEOUT_S, watch=True)
+                self._sleep(self._is_stirred, monotonic() + MAX_TIMEOUT_S, watch=True)
             except SystemExit:
                 log.exception("a done callback tried to end the progress thread")

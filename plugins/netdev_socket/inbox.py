@@ -50,8 +50,12 @@ class Inbox(Pump):
 
     def drive(self, work: Work, deadline: float, spin: bool) -> None:
         """Try the two usual cases before the general loop: a stream that has run ahead, and a lone small message."""
-        if not self.lock.acquire(False):
-            return
+        try:
+            if not self.lock.acquire(False):
+                return
+        except BaseException:
+            self._give_up_lock()
+            raise
         posted, offered = self.posted, self._reactor.offered
         try:
             offered.discard(self._task)

@@ -6,6 +6,7 @@ import socket
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Protocol
@@ -17,6 +18,7 @@ from netdev_socket.reactor import IN, OUT, Reactor
 MAX_IN_FLIGHT = 1 << 20  # of each kind, on one connection
 _SPINS_PER_YIELD = range(64)
 _CLOSE_S = 10
+_UNSURE = -1  # what is watched, if a Ctrl-C strikes while that changes
 
 
 class Link(Protocol):
@@ -68,8 +70,12 @@ class Pump(Driver):
         self._turn(watch=True)
 
     def drive(self, work: Work, deadline: float, spin: bool) -> None:
-        if not self.lock.acquire(False):
-            return
+        try:
+            if not self.lock.acquire(False):
+                return
+        except BaseException:
+            self._give_up_lock()
+            raise
         events = IN
         try:
             offered = self._reactor.offered
@@ -98,6 +104,12 @@ class Pump(Driver):
         finally:
             self.lock.release()
 
+    def _give_up_lock(self) -> None:
+        """A signal handler raised just as ``acquire`` returned, so nobody knows whether it succeeded."""
+        with suppress(RuntimeError):
+            self.lock.release()
+        self._reactor.offer(self._task)
+
     def _await(self, events: int, timeout_s: float, spin: bool) -> None:
         """Until the socket is ready: sleep for the timeout at most, or spin for a moment."""
         if events != self._awaited:
@@ -114,8 +126,12 @@ class Pump(Driver):
 
     def _turn(self, watch: bool) -> None:
         self._dirty = True
-        if not self.lock.acquire(False):
-            return
+        try:
+            if not self.lock.acquire(False):
+                return
+        except BaseException:
+            self._give_up_lock()
+            raise
         events = IN
         try:
             events = self._try_step()
@@ -168,9 +184,11 @@ class Pump(Driver):
             first = self.error or first
 
     def _watch(self, events: int) -> None:
+        stale = IN | OUT if self._watched == _UNSURE else events ^ self._watched
+        self._watched = _UNSURE
         for direction in (IN, OUT):
-            if events & ~self._watched & direction:
+            if stale & events & direction:
                 self._reactor.watch(self._fd, direction, self._task)
-            elif self._watched & ~events & direction:
+            elif stale & direction:
                 self._reactor.unwatch(self._fd, direction)
         self._watched = events

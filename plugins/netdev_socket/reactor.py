@@ -43,20 +43,26 @@ class Reactor:
             self._descriptors = stack.pop_all()
 
     def watch(self, fd: int, direction: int, task: Task) -> None:
-        """Run the task whenever the socket is ready. It may run once more after ``unwatch``."""
+        """Run the task whenever the socket is ready. It may run once more after ``unwatch``. Both may be repeated."""
         self._tasks[direction][fd] = task
-        self._epolls[direction].register(fd, direction)
+        with suppress(FileExistsError):
+            self._epolls[direction].register(fd, direction)
 
     def unwatch(self, fd: int, direction: int) -> None:
-        self._epolls[direction].unregister(fd)
-        del self._tasks[direction][fd]
+        with suppress(FileNotFoundError):
+            self._epolls[direction].unregister(fd)
+        self._tasks[direction].pop(fd, None)
 
     def offer(self, task: Task) -> None:
         """Run the task soon, unless it is first taken back out of ``offered``."""
         self.offered.add(task)
         asleep, self._ticks_left = not self._ticks_left, _QUIET_TICKS
         if asleep:
-            self._ring()
+            try:
+                self._ring()
+            except BaseException:  # a Ctrl-C: the thread sleeps on, so let the next offer ring
+                self._ticks_left = 0
+                raise
 
     def run_offered(self) -> None:
         for task in list(self.offered):
