@@ -168,7 +168,7 @@ __all__ = [
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
@@ -177,4 +177,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
         for module, names in _LATE.items():
             if name in names:
                 return globals().setdefault(name, getattr(import_module(f"netdev.{module}"), name))
+        if name == "collectives":
+            return import_module("netdev.collectives")
         raise AttributeError(f"module 'netdev' has no attribute {name!r}")

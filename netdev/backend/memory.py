@@ -90,6 +90,8 @@ def locate(data: Any) -> Memory:
 
 def _from_tensor(data: Any, refusal: Exception) -> Memory:
     try:
+        if hasattr(data, "__array_interface__") and hasattr(data, "view"):  # numpy exports no bfloat16 or fp8
+            return locate(data.view(f"V{data.itemsize}"))
         if hasattr(data, "__dlpack__"):
             return _from_dlpack(data)
         if hasattr(data, "__cuda_array_interface__"):

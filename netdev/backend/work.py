@@ -114,6 +114,10 @@ class Work(Request):
         self._error: NetDevError | None = None
         self._callbacks: list[Callable[[Request], object]] = []
 
+    def __repr__(self) -> str:
+        state = f"failed: {self._error}" if self._error else f"{self.size} bytes{'' if self.ended else ', pending'}"
+        return f"<{self.label}, {state}>"
+
     @property
     def label(self) -> str:
         """Such as "send from eth0 to 10.0.0.2:4000", for messages."""

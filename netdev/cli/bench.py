@@ -56,7 +56,7 @@ def command(
     config: Config,
     as_json: bool,
 ) -> None:
-    """Measure latency and bandwidth between two processes, or an all-reduce.
+    """Measure two processes' transfers, or an all-reduce.
 
     Both processes are on this host. Under a launcher, an all-reduce runs across the job's ranks.
     The data is checked. A send's latency is the round trip; a write's or a read's is the time until it has ended.

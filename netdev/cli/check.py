@@ -53,7 +53,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Test a job's fabric with real traffic, and name what is at fault.
+    """Test a job's fabric with real traffic, and name the fault.
 
     Start it as the job itself: torchrun --no-python netdev check, or under srun or mpirun; or try --spawn 2.
     All ranks end with the same status. Rank 0 prints the report, as does any rank that is given --rank.

@@ -83,7 +83,8 @@ def _line(event: Event) -> str:
 
 
 def _table(sample: Sample) -> "Table":
-    return table_of(("NIC", "link", "in", "out", "errors"), (tuple(_cells(nic)) for nic in sample.nics))
+    nics = sorted(sample.nics, key=lambda nic: not nic.up)
+    return table_of(("NIC", "link", "in", "out", "errors"), (tuple(_cells(nic)) for nic in nics))
 
 
 def _cells(nic: Reading) -> Iterator[str | None]:

@@ -70,7 +70,7 @@ class Job:
     """One rank's part in a job. Every rank makes the same calls in the same order.
 
     A call that fails or times out on one rank raises JobFailed on all, as do all later calls. Leaving a ``with``
-    block by an exception aborts the job.
+    block by an exception aborts the job. ``ranks`` has a RankInfo for each rank; docs/jobs.md has the rest.
     """
 
     def __init__(

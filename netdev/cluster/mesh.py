@@ -38,7 +38,10 @@ _Line = tuple[int, str, int]  # a peer, a tag, and how often that was disconnect
 
 
 class Mesh:
-    """What ``Job.mesh`` returns. Threads may share it. If the job fails, all its connections are closed."""
+    """What ``Job.mesh`` returns. Threads may share it. If the job fails, all its connections are closed.
+
+    ``plan`` is what the ranks agreed on, and ``failure`` the JobFailed that ended it, or None.
+    """
 
     def __init__(
         self,

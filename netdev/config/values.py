@@ -46,6 +46,8 @@ class PinnedDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """All that can be configured; ``load_config`` returns the one in force. See docs/configuration.md."""
+
     backends: tuple[str, ...] | None = None  # None: all that are installed, except simulated ones
     nics: str | None = None
     jfc_mode: JfcMode = JfcMode.NORMAL

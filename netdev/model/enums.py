@@ -26,6 +26,8 @@ class PortType(_Named):
 
 
 class Protocol(_Named):
+    """What a device speaks. HCCS_PCIE and UB are Ascend's."""
+
     HCCS_PCIE = 0
     TCP = 1
     RDMA = 2

@@ -9,6 +9,8 @@ from netdev.model.key import NetDevInfo
 
 
 class EventKind(StrEnum):
+    """What came or went."""
+
     DEVICE_ADDED = "device-added"
     DEVICE_REMOVED = "device-removed"
     LINK_UP = "link-up"
@@ -21,6 +23,8 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True)
 class Event:
+    """A change to a NIC, as ``NetDevManager.subscribe`` reports it. See docs/events.md."""
+
     kind: EventKind
     device: str  # as InnerNetDev.name has it: "eth0", or "mlx5_0:1"
     address: str | None = None  # the IP address or GID that came or went

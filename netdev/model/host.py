@@ -214,6 +214,8 @@ class UbPort(_Part, frozen=True, kw_only=True):
 
 
 class Host(_Part, frozen=True, kw_only=True):
+    """One machine, live or from a file. Every decision is a function of these. See docs/hosts.md."""
+
     hostname: str
     host_id: str | None = None
     memlock_bytes: int | None = None  # -1 is unlimited

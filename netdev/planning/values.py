@@ -112,6 +112,8 @@ class Rejection(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class HostPlan(Struct, frozen=True, kw_only=True):
+    """A plan's part for one host: its ranks, its control address, and the NICs that were rejected."""
+
     host: Host
     fabric: Fabric
     control: Control
@@ -137,6 +139,8 @@ class HostPlan(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """A Choice for every rank of a job, with reasons. See docs/planning.md."""
+
     fabric: Fabric
     why: str  # this fabric
     hosts: tuple[HostPlan, ...]

@@ -176,12 +176,14 @@ class Connection(Resource):
 class Listener(Resource):
     """Takes connections from peers that hold its ``address``, which contains a secret. They outlive it."""
 
+    address: bytes
+
     def __init__(self, owner: Owner, inner: InnerNetDev, queue: CompletionQueue, acceptor: Acceptor) -> None:
         if len(acceptor.address) > MAX_ADDRESS_BYTES:
             acceptor.close()
             raise DeviceError(f"the {inner.backend} backend made an address of over {MAX_ADDRESS_BYTES} bytes")
         super().__init__(owner, f"listener on {inner.name}")
-        self.address: bytes = acceptor.address
+        self.address = acceptor.address
         self._inner = inner
         self._queue = queue
         self._acceptor = acceptor

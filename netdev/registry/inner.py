@@ -60,6 +60,7 @@ class InnerNetDev:
 
     @property
     def counters(self) -> Counters:
+        """The bytes, requests and errors so far, of all its leases together."""
         tallies = self._tallies
         return Counters(
             bytes_out=tallies["send"].bytes + tallies["write"].bytes,

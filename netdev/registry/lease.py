@@ -15,7 +15,10 @@ from netdev.registry.resource import Owner
 
 
 class Lease:
-    """What ``NetDevManager.open`` returns. It owns the listeners, connections and regions that it makes."""
+    """What ``NetDevManager.open`` returns. It owns the listeners, connections and regions that it makes.
+
+    ``info`` is its key, ``inner`` the device that it shares, and ``jfc_mode`` the mode of its connections.
+    """
 
     def __init__(self, inner: InnerNetDev, jfc_mode: JfcMode, give_back: Callable[["Lease"], None]) -> None:
         self.inner = inner
@@ -43,6 +46,7 @@ class Lease:
             return self._owner.adopt(Region(self._owner, self.inner, buffer, access))
 
     def listen(self) -> Listener:
+        """Start taking connections. Hand the listener's ``address`` to the peer, for its ``connect``."""
         with self._owner.calling():
             queue = self.inner.jfc(self.jfc_mode)
             acceptor = guarded(f"listening on {self.inner.name}", self.inner.rdma_handle.listen, queue)

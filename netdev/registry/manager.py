@@ -85,6 +85,7 @@ class NetDevManager:
         return entry.inner
 
     def ref_count(self, info: NetDevInfo) -> int:
+        """Count the leases on a key; 0 if it is not open."""
         entry = self._entries.get(info)
         return len(entry.leases) if entry else 0
 

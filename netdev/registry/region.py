@@ -19,6 +19,11 @@ class Region(Resource):
     Whoever holds the descriptor and a connection to this device has the region's rights.
     """
 
+    descriptor: bytes
+    size: int
+    access: Access
+    token_id: int
+
     def __init__(self, owner: Owner, inner: InnerNetDev, buffer: object, access: Access) -> None:
         if not isinstance(access, Access):
             raise InvalidArgument(f"access is a netdev.Access, not {access!r}")
@@ -35,8 +40,8 @@ class Region(Resource):
         self._registration: Registration | None = guarded(self._what, self._register, access)
         self.size = memory.size
         self.access = access
-        self.token_id: int = self._registration.token_id
-        self.descriptor: bytes = self._registration.descriptor
+        self.token_id = self._registration.token_id
+        self.descriptor = self._registration.descriptor
 
     def __len__(self) -> int:
         return self.size

@@ -35,6 +35,7 @@ class Resource(ABC):
         return not self._open or self._owner.inherited
 
     def close(self) -> None:
+        """Release it now, and not only with its lease. Closing again does nothing."""
         self._owner.release(self)
 
     def _check_open(self) -> None:

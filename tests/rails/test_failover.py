@@ -106,6 +106,12 @@ def test_the_configuration_gives_the_rail_timeout(monkeypatch):
         faults(manager).link_up(keys_of(0)[0])
 
 
+def test_a_rail_remembers_why_it_was_lost_while_it_cannot_return(pair):
+    pair.faults.black_hole(pair.keys[0][0])
+    pair.near.recv(bytearray(1))
+    eventually(lambda: (pair.near.rails[0].why or "").startswith("silent for 0.3 s; since then: "))
+
+
 def test_an_event_brings_a_rail_back_without_waiting_for_the_clock(connect):
     pair = connect(rail_timeout=NEVER)
     pair.faults.link_down(pair.keys[0][1])

@@ -3,6 +3,7 @@ import gc
 import mmap
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -35,6 +36,9 @@ def dev(manager):
         lambda: np.zeros((2, 3), np.float32),
         lambda: np.zeros((2, 3), np.float32, order="F"),
         lambda: np.zeros(3, [("On", ">i4"), ("Off", "f4")]),
+        lambda: np.zeros((4, 3), ml_dtypes.bfloat16),
+        lambda: np.zeros((4, 6), ml_dtypes.float8_e4m3fn).T,
+        lambda: np.zeros(3, "datetime64[s]"),
         lambda: (ctypes.c_double * 3)(),
         lambda: mmap.mmap(-1, 24),
         lambda: OnlyDLPack(np.zeros((4, 3), np.int16)),
@@ -81,6 +85,8 @@ def test_a_region_keeps_its_tensor_alive_until_it_closes(dev):
         (memoryview(bytearray(8))[::2], "not contiguous"),
         (OnlyDLPack(np.zeros((4, 4))[:, :2]), "not contiguous"),
         (OnGpu(strides=(64, 4)), "not contiguous"),
+        (np.zeros(8, ml_dtypes.bfloat16)[::2], "not contiguous"),
+        (np.zeros(1, [("when", "datetime64[s]"), ("what", object)]), "cannot use this ndarray"),
         (np.array([object()]), "pointers"),
         ("text", "cannot use this str"),
         (8, "cannot use this int"),

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Severity(StrEnum):
+    """Only an error makes a report's ``ok`` false."""
+
     ERROR = "error"
     WARNING = "warning"
     INFO = "info"
@@ -49,6 +51,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorReport:
+    """What ``doctor`` found, and what it could not judge. See docs/findings.md."""
+
     findings: tuple[Finding, ...]  # the gravest first
     unknown: tuple[str, ...] = ()  # what could not be read, and so was not judged
     skipped: tuple[str, ...] = ()  # plugins and rules that failed

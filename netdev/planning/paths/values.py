@@ -29,6 +29,8 @@ class Stop(Struct, frozen=True):
 
 
 class ClusterPath(Struct, frozen=True, kw_only=True):
+    """One of the best ways from a rank's GPU to another's. See docs/paths.md."""
+
     transport: Transport
     bandwidth: float | None  # GB/s of the narrowest link; None where there is no link
     stops: tuple[Stop, ...]

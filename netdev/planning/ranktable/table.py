@@ -18,6 +18,8 @@ class TableRank(Struct, frozen=True, kw_only=True):
 
 
 class RankTable(Struct, frozen=True, kw_only=True):
+    """An HCCL rank table: the host, accelerator and addresses of each rank. See docs/rank-tables.md."""
+
     version: str | None  # None for the group layout
     ranks: tuple[TableRank, ...]  # in rank order
     warnings: tuple[str, ...] = ()  # what can be read, but HCCL may refuse or read otherwise

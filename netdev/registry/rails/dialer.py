@@ -76,6 +76,7 @@ class _Line:
     pause: int = 0  # what that is set to when an attempt fails
     rest: int = 0  # and when a link dies young
     joined_at: float = 0.0
+    lost_why: str | None = None
 
 
 class Caller(Session):
@@ -141,6 +142,7 @@ class Caller(Session):
     def _lost(self, rail: int) -> None:
         # A rail that passes greetings and drops data, as with a wrong MTU, would stall the connection at each return.
         line = next(line for line in self._lines if line.member.rail == rail)
+        line.lost_why = self._rails[rail].why
         if monotonic() - line.joined_at < _SHORT_LIFE * self._timing.rail_timeout:
             line.wait, line.rest = line.rest, min(max(2 * line.rest, SILENT_TICKS), _LONGEST_REST)
         else:
@@ -210,6 +212,7 @@ class Caller(Session):
         link, line.greeting = line.greeting, None
         line.tried, line.refused = True, refused
         line.wait = line.pause = min(max(2 * line.pause, 1), SILENT_TICKS) if refused else 1
+        why = f"{line.lost_why}; since then: {why}" if line.lost_why else why
         self._rails[line.member.rail] = replace(self._rails[line.member.rail], why=why)
         if link:
             link.close()

@@ -21,7 +21,7 @@ class Rail:
     bytes_out: int = 0  # of the program's data, counting what was sent again
     bytes_in: int = 0
     failures: int = 0  # how often it was given up
-    why: str | None = None  # the last failure, or why it could not join
+    why: str | None = None  # the last failure, and why it could not join since
 
 
 @dataclass(frozen=True)
