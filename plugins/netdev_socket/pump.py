@@ -124,7 +124,7 @@ class Pump(Driver):
                 return
         os.sched_yield()  # the peer may be waiting for this very core
 
-    def _turn(self, watch: bool) -> None:
+    def _turn(self, watch: bool, repeats: int = 2) -> None:
         self._dirty = True
         try:
             if not self.lock.acquire(False):
@@ -140,8 +140,12 @@ class Pump(Driver):
         finally:
             unattended = events != self._watched
             self.lock.release()
-            if unattended or self._dirty:
+            if unattended:
                 self._reactor.offer(self._task)
+        if self._dirty and repeats:  # kicked meanwhile, often by the thread that this step woke. An offer would wait
+            self._turn(watch, repeats - 1)
+        elif self._dirty:
+            self._reactor.offer(self._task)
 
     def _try_step(self) -> int:
         self._dirty = False

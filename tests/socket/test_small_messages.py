@@ -3,12 +3,14 @@
 import array
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import netdev
 from netdev import JfcMode, NetDevInfo, NetDevManager
 from netdev_socket import wire
+from tests.rails.support import eventually
 from tests.socket.signals import on_signal
 from tests.support import connected
 
@@ -124,3 +126,23 @@ def test_a_wait_does_not_read_from_whatever_reuses_its_descriptor(pair):
     assert os.read(number, 100) == frame(b"mine")
     for fd in (number, readable, writable):
         os.close(fd)
+
+
+def test_a_receive_posted_while_the_stream_is_being_stepped_is_not_left_to_the_next_tick(dev, monkeypatch):
+    with NetDevManager(["socket"]) as manager:
+        near, far = connected(dev, manager.open(dev.info, JfcMode.USER_CTL))
+        inbox, landed = far._channel._inbox, [bytearray(1), bytearray(1)]
+        near.send(b"a").wait(5), near.send(b"b").wait(5)
+        step, later = inbox._step, [landed[1]]
+
+        def step_and_be_kicked():
+            events = step()
+            with ThreadPoolExecutor(1) as pool:
+                while later:
+                    pool.submit(far.recv, later.pop()).result(5)
+            return events
+
+        monkeypatch.setattr(inbox, "_step", step_and_be_kicked)
+        monkeypatch.setattr(inbox._reactor, "offer", lambda task: None)
+        far.recv(landed[0])
+        eventually(lambda: landed == [b"a", b"b"])
