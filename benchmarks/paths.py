@@ -6,6 +6,7 @@ python -m benchmarks.paths [--hosts 2048] [--rounds 5]
 import argparse
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -67,7 +68,9 @@ def main():
             small = write_hosts(Path(scratch, "small"), round(args.hosts / 10), link)
             runs = [("transports", large), ("transports", small), ("load_json", large)]
             rounds = [[measure(*run) for run in runs] for _ in range(args.rounds)]
-            (ours, memory), (tenth, _), (parsing, _) = (min(column) for column in zip(*rounds, strict=True))
+            # Means, since the best of the short runs is one that fell into a quick spell of the machine.
+            ours, tenth, parsing = (statistics.fmean(s for s, _ in column) for column in zip(*rounds, strict=True))
+            memory = max(mib for (_, mib), _, _ in rounds)
             map_s, map_memory = measure("whole_map", large)
         print(
             f"{link:>4}: {8 * args.hosts} ranks in {ours:.2f} s and {memory} MiB; {ours / tenth:.1f} times a tenth of "
