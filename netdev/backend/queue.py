@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
 
 from netdev.backend.work import Work, log
@@ -16,7 +15,6 @@ from netdev.model.errors import Closed, DeadlineExceeded, InvalidArgument
 
 MAX_TIMEOUT_S = 2_000_000  # poll(2) counts milliseconds in 31 bits
 _JOIN_S = 10
-_Alarm = SimpleQueue[None]
 
 
 def checked_timeout(timeout: float | None, default_s: float) -> float:
@@ -60,8 +58,8 @@ class CompletionQueue:
         self._running: dict[Work, int] = {}  # work whose callbacks are running, and on which thread
         self._closed = False
         # No Condition here: it is written in Python, so a Ctrl-C can strike inside it and leave its lock held.
-        self._sleepers: set[_Alarm] = set()
-        self._watcher: _Alarm | None = None  # the one sleeper that watches the descriptors, and not its alarm
+        self._sleepers: set[threading.Lock] = set()  # each sleeps on a lock of its own, its alarm
+        self._watcher: threading.Lock | None = None  # the one that sleeps on the descriptors instead
         self._lock = threading.RLock()  # for the watcher and the bell. A leaf: nothing else is locked under it
         self._thread: threading.Thread | None = None
         with ExitStack() as stack:
@@ -128,7 +126,8 @@ class CompletionQueue:
 
     def _sound_alarms(self) -> None:
         for alarm in self._sleepers.copy():
-            alarm.put(None)
+            with suppress(RuntimeError):  # it has been sounded already
+                alarm.release()
 
     def _ring(self) -> None:
         with self._lock:
@@ -207,19 +206,20 @@ class CompletionQueue:
 
     def _sleep(self, awake: Callable[[], bool], deadline: float, *, watch: bool) -> None:
         """Sleep until ``awake()`` or the deadline. With ``watch``, also until the source may have completions."""
-        alarm: _Alarm = SimpleQueue()
+        alarm = threading.Lock()
+        alarm.acquire()
         try:
             self._sleepers.add(alarm)  # first: whoever changes anything after the next line sounds it
             while not awake() and (remaining := deadline - monotonic()) > 0:
                 if watch and self.source and self._watch(self.source, alarm, awake, deadline):
                     return
-                alarm.get(timeout=remaining)
-        except Empty:
-            pass
+                alarm.acquire(timeout=remaining)
         finally:
             self._sleepers.discard(alarm)
 
-    def _watch(self, source: CompletionSource, alarm: _Alarm, awake: Callable[[], bool], deadline: float) -> bool:
+    def _watch(
+        self, source: CompletionSource, alarm: threading.Lock, awake: Callable[[], bool], deadline: float
+    ) -> bool:
         """Sleep on the descriptors, or return False if another thread does."""
         try:
             with self._lock:

@@ -41,7 +41,7 @@ def watch(
 
     It ends after ``samples`` intervals or ``seconds``, whichever comes first, with a Sample.
     """
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    events: queue.Queue[Event] = queue.Queue()  # a SimpleQueue waits for ever if its timeout runs out as it starts
     with manager.subscribe(events.put):
         meter = _Meter(manager)
         due = time.monotonic()

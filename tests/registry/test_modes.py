@@ -87,3 +87,11 @@ def test_a_callback_may_close_its_own_lease(manager, mode):
     assert request.wait(20) == 1
     assert closed.wait(20)
     assert list(manager) == []
+
+
+@pytest.mark.parametrize("mode", JfcMode)
+def test_a_deadline_holds_however_near_it_is(manager, mode):
+    receive = connected(manager.open(KEY, mode))[0].recv(bytearray(1))
+    for tenths_of_a_microsecond in range(1000):
+        with pytest.raises(TimeoutError):
+            receive.wait(tenths_of_a_microsecond / 1e7)
