@@ -50,12 +50,8 @@ class Inbox(Pump):
 
     def drive(self, work: Work, deadline: float, spin: bool) -> None:
         """Try the two usual cases before the general loop: a stream that has run ahead, and a lone small message."""
-        try:
-            if not self.lock.acquire(False):
-                return
-        except BaseException:
-            self._give_up_lock()
-            raise
+        if not self._try_lock():
+            return
         posted, offered = self.posted, self._reactor.offered
         try:
             offered.discard(self._task)

@@ -34,12 +34,8 @@ class Outbox(Pump):
 
     def inject(self, data: bytes | bytearray | memoryview, origin: Flow | Work) -> Work | None:
         """On an idle connection, send first and keep the books afterwards, while the peer is already waking."""
-        try:
-            if not self.lock.acquire(False):
-                return None
-        except BaseException:
-            self._give_up_lock()
-            raise
+        if not self._try_lock():
+            return None
         try:
             order = self._order
             access = order.last_access

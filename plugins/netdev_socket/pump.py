@@ -70,12 +70,8 @@ class Pump(Driver):
         self._turn(watch=True)
 
     def drive(self, work: Work, deadline: float, spin: bool) -> None:
-        try:
-            if not self.lock.acquire(False):
-                return
-        except BaseException:
-            self._give_up_lock()
-            raise
+        if not self._try_lock():
+            return
         events = IN
         try:
             offered = self._reactor.offered
@@ -104,11 +100,15 @@ class Pump(Driver):
         finally:
             self.lock.release()
 
-    def _give_up_lock(self) -> None:
-        """A signal handler raised just as ``acquire`` returned, so nobody knows whether it succeeded."""
-        with suppress(RuntimeError):
-            self.lock.release()
-        self._reactor.offer(self._task)
+    def _try_lock(self) -> bool:
+        """Take the lock if it is free. Call nothing between this and the ``try`` that releases it."""
+        try:
+            return self.lock.acquire(False)
+        except BaseException:  # a signal handler raised just as it returned, so nobody knows whether it succeeded
+            with suppress(RuntimeError):
+                self.lock.release()
+            self._reactor.offer(self._task)
+            raise
 
     def _await(self, events: int, timeout_s: float, spin: bool) -> None:
         """Until the socket is ready: sleep for the timeout at most, or spin for a moment."""
@@ -126,12 +126,8 @@ class Pump(Driver):
 
     def _turn(self, watch: bool, repeats: int = 2) -> None:
         self._dirty = True
-        try:
-            if not self.lock.acquire(False):
-                return
-        except BaseException:
-            self._give_up_lock()
-            raise
+        if not self._try_lock():
+            return
         events = IN
         try:
             events = self._try_step()
