@@ -1,7 +1,6 @@
 """The socket backend's channel, with accesses that have GPU memory at either end."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from netdev.backend import Block, Blocks, Work, post_in_parts
 from netdev_shm.wire import BOTH_ENDS, GPU_PREFIX, ONE_END
@@ -20,17 +19,22 @@ class ShmChannel(SocketChannel):
         if not (ends := _gpu_ends(work, descriptor)):
             super().post_batch(work, writes, descriptor, blocks)
             return
+        kind, blocks = wire.WRITE if writes else wire.READ, Blocks.of(blocks)
+        if len(blocks) == 1:
+            self._post_block(work, kind, descriptor, blocks[0], ends)
+            return
         from netdev_socket import scatter
 
-        blocks = Blocks.of(blocks)
         local, remote = blocks.array[:, ::2], blocks.array[:, 1:]
         if blocks.overlap(remote=writes):  # the later block must win
             post_in_parts(work, self.post_write if writes else self.post_read, descriptor, blocks)
             return
-        payload = _on_gpu(work, local) if _is_on_gpu(work) else scatter.Scatter.of(work.buffer, local)
+        if _is_on_gpu(work):
+            payload = work.registration.exported.spans(local, work.region_offset)
+        else:
+            payload = scatter.Scatter.of(work.buffer, local)
         _, offset, size = blocks[0] if blocks else (0, 0, 0)
         where, table = (descriptor, offset, size), scatter.pack_ranges(remote[1:])
-        kind = wire.WRITE if writes else wire.READ
         self.initiator.post_striped(work, kind, payload, where, table, ends)
 
     def keep_to_one_stream(self) -> None:
@@ -38,10 +42,17 @@ class ShmChannel(SocketChannel):
 
     def _post(self, work: Work, kind: int, descriptor: bytes, offset: int) -> None:
         if ends := _gpu_ends(work, descriptor):
-            payload = _on_gpu(work, [(0, work.size)]) if _is_on_gpu(work) else work.buffer
-            self.initiator.post_striped(work, kind, payload, (descriptor, offset, work.size), b"", ends)
+            self._post_block(work, kind, descriptor, (0, offset, work.size), ends)
         else:
             self.initiator.post(work, kind, descriptor, offset)
+
+    def _post_block(self, work: Work, kind: int, descriptor: bytes, block: Block, ends: int) -> None:
+        start, offset, size = block
+        if _is_on_gpu(work):
+            payload = work.registration.exported.span(work.region_offset + start, size)
+        else:
+            payload = work.buffer[start : start + size]
+        self.initiator.post_striped(work, kind, payload, (descriptor, offset, size), b"", ends)
 
 
 def _is_on_gpu(work: Work) -> bool:
@@ -53,9 +64,3 @@ def _gpu_ends(work: Work, descriptor: bytes) -> int:
         wire.VERSION + descriptor[4:] if (remote := descriptor.startswith(GPU_PREFIX)) else descriptor
     )
     return (0, ONE_END, BOTH_ENDS)[_is_on_gpu(work) + remote]
-
-
-def _on_gpu(work: Work, spans: Any) -> Any:
-    from netdev_shm.gpu import GpuPayload
-
-    return GpuPayload.of(work.registration.exported, spans, work.region_offset)

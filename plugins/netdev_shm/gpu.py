@@ -46,6 +46,16 @@ class Exported:
         self._memory = memory
         finalize(self, _forget, self.mapped_by, self.number).atexit = False
 
+    def spans(self, spans: Any, offset: int = 0) -> "GpuPayload":
+        """The spans are inside the region once ``offset`` is added to their own."""
+        spans = scatter.shifted(spans, offset, np.int64) if offset else spans.view(np.int64)
+        sizes = spans[:, 1]
+        return GpuPayload(self, spans if sizes.all() else spans[sizes > 0], range(sizes.sum()))
+
+    def span(self, offset: int, size: int) -> "GpuPayload":
+        """One span does without numpy's arithmetic throughout, which takes as long as a GPU needs for 200 MB."""
+        return GpuPayload(self, np.array([[offset, size]], np.int64), range(size))
+
 
 def _forget(mapped_by: WeakSet[Any], number: int) -> None:
     for copier in list(mapped_by):
@@ -60,14 +70,6 @@ class GpuPayload:
     spans: Any  # N x 2: an offset and a size, none of them empty
     window: range  # the part of the spans' bytes that this slice is
     _scatter: list[scatter.Scatter] = field(default_factory=list)  # made by the first slice that is staged
-
-    @classmethod
-    def of(cls, exported: Exported, spans: Any, offset: int = 0) -> "GpuPayload":
-        """The spans are inside the region once ``offset`` is added to their own."""
-        spans = np.asarray(spans)
-        spans = scatter.shifted(spans, offset, np.int64) if offset else spans.view(np.int64)
-        sizes = spans[:, 1]
-        return cls(exported, spans if sizes.all() else spans[sizes > 0], range(sizes.sum()))
 
     def __len__(self) -> int:
         return len(self.window)
@@ -109,13 +111,17 @@ class GpuRegistration(SocketRegistration):
 
     def __init__(self, regions: Regions, memory: Memory, access: Access, token_id: int) -> None:
         self.exported = Exported(memory)
-        whole: Any = GpuPayload.of(self.exported, [(0, memory.size)])
+        whole: Any = self.exported.span(0, memory.size)
         super().__init__(regions, whole, memory.segments, access, token_id, GPU_PREFIX)
 
     def payloads(self, view: Any, offset: int, size: int, table: bytearray | None, striped: bool) -> Any:
-        if (spans := self._ranges(len(view), offset, size, table)) is None:
+        if not (table or self._segments) and offset + size <= len(view):
+            payload = view.exported.span(offset, size)
+        elif (spans := self._ranges(len(view), offset, size, table)) is not None:
+            payload = view.exported.spans(spans)
+        else:
             return None
-        if (payload := GpuPayload.of(view.exported, spans)) and not striped:
+        if payload and not striped:
             raise ProtocolError("the peer sent an access to GPU memory through the socket")
         return [payload]
 
@@ -125,6 +131,20 @@ class _Mapped(NamedTuple):
     starts: Any  # of the region's segments
     ends: Any
     shifts: Any  # what turns an offset in each into an address here
+
+    def blocks(self, sources: Any, spans: Any) -> Any:
+        """Return the table that fills the spans from these offsets in the region."""
+        starts, ends, shifts = self.starts, self.ends, self.shifts
+        if len(spans) == len(starts) == 1:
+            source, (offset, size) = sources.item(), spans[0].tolist()
+            if starts.item() <= source <= ends.item() - size:
+                return np.array([[source + shifts.item(), offset, size]])
+        within = starts.searchsorted(sources, "right") - 1 if len(starts) > 1 else 0
+        if sources.min() < starts[0] or (sources > ends[within] - spans[:, 1]).any():
+            raise ProtocolError("the peer named GPU memory outside its region")
+        table = np.empty((len(spans), 3), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = sources + shifts[within], spans[:, 0], spans[:, 1]
+        return table
 
 
 class Mappings:
@@ -141,14 +161,8 @@ class Mappings:
         opened = self._opened.setdefault(number, {})
         if gpu not in opened:
             opened[gpu] = _open(gpu, ring.read_note(slot, size, count * _SEGMENT.size))
-        _, starts, ends, shifts = opened[gpu]
-        within = starts.searchsorted(sources, "right") - 1 if len(starts) > 1 else 0
-        if sources.min() < starts[0] or (sources > ends[within] - spans[:, 1]).any():
-            raise ProtocolError("the peer named GPU memory outside its region")
-        table = np.empty((len(spans), 3), np.int64)
-        table[:, 0], table[:, 1], table[:, 2] = sources + shifts[within], spans[:, 0], spans[:, 1]
         with closing(gpu.stream()) as stream:
-            stream.copy_blocks(target.exported.address, 0, table)
+            stream.copy_blocks(target.exported.address, 0, opened[gpu].blocks(sources, spans))
 
     def forget(self, number: int) -> None:
         for gpu, mapped in self._opened.pop(number, {}).items():
