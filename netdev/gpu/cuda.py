@@ -1,21 +1,20 @@
 """NVIDIA's GPUs, through the driver alone. It compiles the one kernel from PTX, so no toolkit is needed."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_uint64, c_void_p
 from functools import cache, cached_property
-
-import numpy as np
+from typing import Any
 
 from netdev._util.blocks import Table, no_larger_than
 from netdev.gpu.contract import GpuStream
 from netdev.gpu.driver import DriverGpu, DriverStream, Library
+from netdev.model.errors import DeviceError
 
 _PATH = "libcuda.so.1"
 _THREADS = 256
 _PIECE_BYTES = 64 << 10  # for one thread block, so that a large row keeps many multiprocessors busy
 _TABLE_ROWS = 32_768
+_UNREAD = byref(c_uint64())
 # A thread block copies one row: 16 bytes a thread and step if both ends are aligned, and the rest byte by byte.
 _PTX = f"""
 .version 6.0
@@ -88,13 +87,13 @@ class CudaGpu(DriverGpu):
         self._context = c_uint64(library.make("cuDevicePrimaryCtxRetain", self.device))  # the one that frameworks use
         self._with_gil = ctypes.PyDLL(_PATH)  # for calls that take less time than getting the GIL back
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        self.library.check("cuCtxPushCurrent", self._with_gil.cuCtxPushCurrent_v2(self._context))
+    def status(self, name: str, *arguments: Any) -> int:
+        if status := self._with_gil.cuCtxPushCurrent_v2(self._context):
+            raise DeviceError(self.explain("cuCtxPushCurrent", status))
         try:
-            yield
+            return self.library.status(name, *arguments)
         finally:
-            self._with_gil.cuCtxPopCurrent_v2(byref(c_uint64()))
+            self._with_gil.cuCtxPopCurrent_v2(_UNREAD)
 
     def new_stream(self, handle: int) -> GpuStream:
         return _CudaStream(self, handle)
@@ -119,11 +118,12 @@ class _CudaStream(DriverStream):
         if len(blocks) <= 1:
             super().copy_blocks(target, source, blocks)
             return
-        pieces = np.ascontiguousarray(no_larger_than(blocks, _PIECE_BYTES), np.int64)
+        pieces = no_larger_than(blocks.astype("i8", copy=False), _PIECE_BYTES)
         values = c_uint64(self._table), c_uint64(target), c_uint64(source)
         parameters = (c_void_p * 3)(*map(ctypes.addressof, values))
         for at in range(0, len(pieces), _TABLE_ROWS):
             rows = pieces[at : at + _TABLE_ROWS]
-            self.copy(self._table, rows.ctypes.data, rows.nbytes)  # pageable memory has been read when this returns
+            # Pageable memory has been read when this returns.
+            self.gpu.call("cuMemcpyAsync", self._table, rows.tobytes(), rows.nbytes, self.handle)
             shape = len(rows), 1, 1, _THREADS, 1, 1
             self.gpu.call("cuLaunchKernel", self.gpu.kernel, *shape, 0, self.handle, parameters, None)

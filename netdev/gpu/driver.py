@@ -2,10 +2,9 @@
 
 import ctypes
 import sys
-from abc import abstractmethod
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from ctypes import byref, c_int, c_uint64
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
 from netdev._util.blocks import Table
@@ -24,24 +23,19 @@ class _IpcHandle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * IPC_HANDLE_BYTES),)
 
 
-class Library:
-    """Calls a vendor's functions by CUDA's names, or by what ``names`` has in their place."""
+class Calls(ABC):
+    """Calls a vendor's functions by CUDA's names."""
 
-    def __init__(self, path: str, names: Mapping[str, str]) -> None:
-        try:
-            self._library = ctypes.CDLL(path)
-        except OSError as error:
-            raise Unsupported(f"GPU memory needs the GPU's driver, which cannot be loaded: {error}") from error
-        self._names = names
-        self.call("cuInit", 0, error=Unsupported)
-
+    @abstractmethod
     def status(self, name: str, *arguments: Any) -> int:
-        # An int would be cut to 32 bits. A parameter that has only 32 reads the low half of its register or slot.
-        wide = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
-        return int(getattr(self._library, self._names.get(name, name))(*wide))
+        """Call a function, and return its error code."""
+
+    @abstractmethod
+    def explain(self, name: str, status: int) -> str: ...
 
     def call(self, name: str, *arguments: Any, error: type[NetDevError] = DeviceError) -> None:
-        self.check(name, self.status(name, *arguments), error)
+        if status := self.status(name, *arguments):
+            raise error(self.explain(name, status))
 
     def make(self, name: str, *arguments: Any, error: type[NetDevError] = DeviceError) -> int:
         """Call a function that returns a handle, an address or a count through its first parameter."""
@@ -49,12 +43,32 @@ class Library:
         self.call(name, byref(result), *arguments, error=error)
         return result.value
 
-    def check(self, name: str, status: int, error: type[NetDevError] = DeviceError) -> None:
-        if status:
-            text = ctypes.c_char_p()
-            self.status("cuGetErrorString", status, byref(text))
-            why = (text.value or b"unknown").decode(errors="replace")
-            raise error(f"{self._names.get(name, name)} failed with error {status}: {why}")
+
+class Library(Calls):
+    """A vendor's library. ``names`` has the functions that it names otherwise than CUDA does."""
+
+    def __init__(self, path: str, names: Mapping[str, str]) -> None:
+        try:
+            self._library = ctypes.CDLL(path)
+        except OSError as error:
+            raise Unsupported(f"GPU memory needs the GPU's driver, which cannot be loaded: {error}") from error
+        self._names = names
+        self._functions: dict[str, Callable[..., int]] = {}
+        self.call("cuInit", 0, error=Unsupported)
+
+    def status(self, name: str, *arguments: Any) -> int:
+        if name not in self._functions:
+            function = self._library[self._names.get(name, name)]
+            # An int would be cut to 32 bits. A parameter that has only 32 reads the low half of its register or slot.
+            function.argtypes = [_IpcHandle if isinstance(each, _IpcHandle) else c_void_p for each in arguments]
+            self._functions[name] = function
+        return self._functions[name](*arguments)
+
+    def explain(self, name: str, status: int) -> str:
+        text = ctypes.c_char_p()
+        self.status("cuGetErrorString", status, byref(text))
+        why = (text.value or b"unknown").decode(errors="replace")
+        return f"{self._names.get(name, name)} failed with error {status}: {why}"
 
     def ordinal_of(self, address: int) -> int | None:
         ordinal = c_int(-1)
@@ -62,7 +76,9 @@ class Library:
         return ordinal.value if ordinal.value >= 0 else None
 
 
-class DriverGpu(Gpu):
+class DriverGpu(Gpu, Calls):
+    """Its ``status`` makes this the calling thread's GPU for the time of the call."""
+
     def __init__(self, library: Library, ordinal: int) -> None:
         self.library, self.ordinal = library, ordinal
         self.device = library.make("cuDeviceGet", ordinal)
@@ -74,19 +90,10 @@ class DriverGpu(Gpu):
         self.idle_events: list[int] = []
 
     @abstractmethod
-    def current(self) -> AbstractContextManager[None]:
-        """Make this the calling thread's GPU for a block."""
-
-    @abstractmethod
     def new_stream(self, handle: int) -> GpuStream: ...
 
-    def call(self, name: str, *arguments: Any, error: type[NetDevError] = DeviceError) -> None:
-        with self.current():
-            self.library.call(name, *arguments, error=error)
-
-    def make(self, name: str, *arguments: Any, error: type[NetDevError] = DeviceError) -> int:
-        with self.current():
-            return self.library.make(name, *arguments, error=error)
+    def explain(self, name: str, status: int) -> str:
+        return self.library.explain(name, status)
 
     def allocate(self, size: int) -> int:
         return self.make("cuMemAlloc_v2", size)
@@ -115,10 +122,8 @@ class DriverGpu(Gpu):
         return streams or {0}
 
     def is_ready(self, query: str, handle: int) -> bool:
-        with self.current():
-            status = self.library.status(query, handle)
-        if status != _NOT_READY:
-            self.library.check(query, status)
+        if (status := self.status(query, handle)) not in (0, _NOT_READY):
+            raise DeviceError(self.explain(query, status))
         return not status
 
     def record(self, stream: int) -> GpuEvent:

@@ -1,10 +1,9 @@
 """AMD's GPUs, through the HIP runtime. This is untried. Lacking a kernel, it copies block by block."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from netdev.gpu.contract import GpuStream
 from netdev.gpu.driver import DriverGpu, DriverStream, Library
@@ -53,12 +52,11 @@ def gpu(ordinal: int) -> "HipGpu":
 class HipGpu(DriverGpu):
     kind = "rocm"
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def status(self, name: str, *arguments: Any) -> int:
         before = self.library.make("hipGetDevice")
         self.library.call("hipSetDevice", self.ordinal)
         try:
-            yield
+            return self.library.status(name, *arguments)
         finally:
             self.library.call("hipSetDevice", before)
 

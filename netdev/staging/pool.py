@@ -17,9 +17,9 @@ from netdev.model.errors import DeviceError
 
 log = logging.getLogger(__name__)
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20  # each piece of an access holds the GIL for about 0.5 ms, which limits smaller ones
 MAX_CHUNKS = 32
-LARGE_BYTES, MAX_LARGE = 256 << 20, 2  # for whole messages and collectives; pinned only as far as they have been used
+LARGE_BYTES, MAX_LARGE = 1 << 30, 2  # for whole messages and collectives; pinned only as far as they have been used
 _pools: dict[str, "Pool"] = {}
 _buffers: list["_Buffer"] = []  # kept for good: unpinning would wait for the program's kernels
 os.register_at_fork(after_in_child=_pools.clear)

@@ -1,15 +1,14 @@
 """Gathers spans of host or GPU memory into one host buffer, and scatters them back. A copy has ended on return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import numpy as np
 
-from netdev._util.blocks import Table, no_larger_than, overlap
+from netdev._util.blocks import Table, overlap
 from netdev.backend import Gpu, GpuStream, address_of
-from netdev.staging.pieces import packed
+from netdev.staging.pieces import packed, size_of
 from netdev.staging.pool import CHUNK_BYTES, pageable, pool_of
 from netdev.staging.scratch import scratch
 
@@ -35,13 +34,13 @@ class GpuRange(Range):
         self._gpu, self._address = gpu, address
 
     def buffer_for(self, spans: Table) -> memoryview:
-        size = int(spans[:, 1].sum())
+        size = size_of(spans)
         return pageable(size) if size <= _SMALL_BYTES else pool_of(self._gpu).take(size)
 
     def gather(self, spans: Table) -> memoryview:
         buffer = self.buffer_for(spans)
         host, table = address_of(buffer), packed(spans, as_source=False)
-        with self._stream(kernel=len(table) > 1) as (stream, chunk):
+        with self._scratch(len(table) > 1) as chunk, closing(self._gpu.stream()) as stream:
             if chunk is None:
                 _copy_each(stream, host, self._address, table)
             else:
@@ -51,17 +50,15 @@ class GpuRange(Range):
 
     def scatter(self, buffer: memoryview, spans: Table) -> None:
         host, table = address_of(buffer), packed(spans)
-        with self._stream(kernel=len(table) > 1 and not overlap(spans)) as (stream, chunk):
+        with self._scratch(len(table) > 1 and not overlap(spans)) as chunk, closing(self._gpu.stream()) as stream:
             if chunk is None:
                 _copy_each(stream, self._address, host, table)
             else:
                 stream.copy(chunk, host, len(buffer))
                 stream.copy_blocks(self._address, chunk, table)
 
-    @contextmanager
-    def _stream(self, *, kernel: bool) -> Iterator[tuple[GpuStream, int | None]]:
-        with scratch(self._gpu) if kernel else nullcontext() as chunk, closing(self._gpu.stream()) as stream:
-            yield stream, chunk
+    def _scratch(self, for_kernel: bool) -> AbstractContextManager[int | None]:
+        return scratch(self._gpu) if for_kernel else nullcontext()
 
 
 class HostRange(Range):
@@ -72,7 +69,7 @@ class HostRange(Range):
 
     def buffer_for(self, spans: Table) -> memoryview:
         if len(spans) != 1:
-            return pageable(int(spans[:, 1].sum()))
+            return pageable(size_of(spans))
         offset, size = spans[0].tolist()
         return self._view[offset : offset + size]
 
@@ -91,8 +88,9 @@ class HostRange(Range):
 
 
 def _copy_each(stream: GpuStream, target: int, source: int, table: Table) -> None:
-    for start, offset, size in no_larger_than(table, CHUNK_BYTES).tolist():  # no copy may cross two pinned chunks
-        stream.copy(target + offset, source + start, size)
+    for start, offset, size in table.tolist():
+        for done in range(0, size, CHUNK_BYTES):  # no copy may cross two pinned chunks
+            stream.copy(target + offset + done, source + start + done, min(size - done, CHUNK_BYTES))
 
 
 def _copy_by_size(target: memoryview, source: memoryview, table: Table) -> None:

@@ -28,7 +28,7 @@ from netdev.model.enums import Access
 from netdev.model.errors import Closed, ConnectionBroken, DeadlineExceeded, ProtocolError
 from netdev.staging import wire
 from netdev.staging.lane import Lane
-from netdev.staging.pieces import MAX_SPANS, end_of
+from netdev.staging.pieces import MAX_SPANS, end_of, size_of
 from netdev.staging.pool import CHUNK_BYTES, pageable
 from netdev.staging.ranges import GpuRange
 
@@ -163,7 +163,7 @@ class Target:
             refusal = Refusal.BOUNDS
         payload = None
         if writes:
-            payload = lane.fill(region.range.buffer_for(spans) if region else pageable(int(spans[:, 1].sum())))
+            payload = lane.fill(region.range.buffer_for(spans) if region else pageable(size_of(spans)))
         self.state.poll_sources()  # an earlier message must land first
         self._receives.wait()
         while region and not refusal:

@@ -28,8 +28,8 @@ from netdev import Access, NetDevManager
 from netdev.staging.ranges import GpuRange
 from tests.gpu.support import TARGETS, new_gpus
 
-copies, copy = itertools.count(), GpuRange._stream
-GpuRange._stream = lambda *a, **k: signal.raise_signal(signal.SIGKILL) if next(copies) == 10 else copy(*a, **k)
+copies, copy = itertools.count(), GpuRange._scratch
+GpuRange._scratch = lambda *a, **k: signal.raise_signal(signal.SIGKILL) if next(copies) == 10 else copy(*a, **k)
 dev = NetDevManager().open(TARGETS["socket"].keys[1])
 region = dev.register(new_gpus().new(bytes({SIZE})), Access.REMOTE_WRITE)
 connection = dev.connect(bytes.fromhex(sys.argv[1]))
