@@ -5,13 +5,24 @@ Any thread may make any call, and its current device stays as it was. A failure 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import IntEnum
+from struct import Struct
 from typing import TYPE_CHECKING
+
+from netdev.model.errors import Unsupported
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 IPC_HANDLE_BYTES = 64
+GUARD = Struct("<QQ")  # the epoch, which only hosts write, and a GuardState, which only the GPU writes
+
+
+class GuardState(IntEnum):
+    COPIED = 0
+    BUSY = 1
+    SKIPPED = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,18 @@ class GpuStream(ABC):
         the array may be reused at once. This may block until the stream's earlier copies have ended.
         """
 
+    def copy_guarded(self, target: int, source: int, blocks: "NDArray[np.int64]", guard: int, epoch: int) -> None:
+        """Internal: do ``copy_blocks`` such that another process can stop it, even if this process has stopped.
+
+        ``guard`` is the address of a GUARD in pinned memory. For each part of the copy, the GPU sets it to BUSY, then
+        copies only if its epoch is ``epoch``, and then sets it to COPIED or SKIPPED. So whoever changes the epoch and
+        then finds the guard not BUSY knows that no more is copied. The blocks must have some bytes.
+
+        Raises:
+            Unsupported: This kind of GPU cannot do that.
+        """
+        raise Unsupported(f"netdev has no kernel for {self.gpu}")
+
     @abstractmethod
     def record(self) -> GpuEvent:
         """Return the point after all that is queued now."""
@@ -71,6 +94,9 @@ class Gpu(ABC):
 
     def __repr__(self) -> str:
         return f"{self.kind} GPU {self.ordinal}"
+
+    def prepare(self) -> None:  # noqa: B027
+        """Internal: do now what the first ``copy_blocks`` would otherwise do, which may wait for every stream."""
 
     @abstractmethod
     def allocate(self, size: int) -> int:
@@ -118,4 +144,4 @@ class Gpu(ABC):
 
     @abstractmethod
     def close(self, address: int) -> None:
-        """Undo one ``open``, once the copies that use the memory have ended."""
+        """Undo one ``open``, once the copies that use the memory have ended. This may wait for every stream."""

@@ -1,68 +1,20 @@
 """NVIDIA's GPUs, through the driver alone. It compiles the one kernel from PTX, so no toolkit is needed."""
 
 import ctypes
+import itertools
 from ctypes import byref, c_uint64, c_void_p
 from functools import cache, cached_property
 from typing import Any
 
 from netdev._util.blocks import Table, no_larger_than
+from netdev.gpu import kernel
 from netdev.gpu.contract import GpuStream
 from netdev.gpu.driver import DriverGpu, DriverStream, Library
 from netdev.model.errors import DeviceError
 
 _PATH = "libcuda.so.1"
-_THREADS = 256
-_PIECE_BYTES = 64 << 10  # for one thread block, so that a large row keeps many multiprocessors busy
-_TABLE_ROWS = 32_768
+_TABLE_ROWS = 32_768  # in one launch
 _UNREAD = byref(c_uint64())
-# A thread block copies one row: 16 bytes a thread and step if both ends are aligned, and the rest byte by byte.
-_PTX = f"""
-.version 6.0
-.target sm_50
-.address_size 64
-.visible .entry copy_blocks(.param .u64 table, .param .u64 target_base, .param .u64 source_base) {{
-    .reg .pred stop, aligned;
-    .reg .b32 index, w<4>;
-    .reg .b64 row, base, source, target, size, bulk, lane, at, from, to;
-    ld.param.u64 row, [table];
-    mov.u32 index, %ctaid.x;
-    mad.wide.u32 row, index, 24, row;
-    ld.global.u64 source, [row];
-    ld.global.u64 target, [row+8];
-    ld.global.u64 size, [row+16];
-    ld.param.u64 base, [source_base];
-    add.u64 source, source, base;
-    ld.param.u64 base, [target_base];
-    add.u64 target, target, base;
-    mov.u32 index, %tid.x;
-    cvt.u64.u32 lane, index;
-    or.b64 at, source, target;
-    and.b64 at, at, 15;
-    setp.eq.u64 aligned, at, 0;
-    and.b64 bulk, size, -16;
-    selp.b64 bulk, bulk, 0, aligned;
-    shl.b64 at, lane, 4;
-VECTORS:
-    setp.ge.u64 stop, at, bulk;
-    @stop bra REST;
-    add.u64 from, source, at;
-    add.u64 to, target, at;
-    ld.global.v4.u32 {{w0, w1, w2, w3}}, [from];
-    st.global.v4.u32 [to], {{w0, w1, w2, w3}};
-    add.u64 at, at, {16 * _THREADS};
-    bra VECTORS;
-REST:
-    add.u64 at, bulk, lane;
-BYTES:
-    setp.ge.u64 stop, at, size;
-    @stop ret;
-    add.u64 from, source, at;
-    add.u64 to, target, at;
-    ld.global.u8 w0, [from];
-    st.global.u8 [to], w0;
-    add.u64 at, at, {_THREADS};
-    bra BYTES;
-}}""".encode()
 
 
 @cache
@@ -98,17 +50,30 @@ class CudaGpu(DriverGpu):
     def new_stream(self, handle: int) -> GpuStream:
         return _CudaStream(self, handle)
 
+    def prepare(self) -> None:
+        _ = self.function
+
     @cached_property
-    def kernel(self) -> int:
-        return self.make("cuModuleGetFunction", self.make("cuModuleLoadData", _PTX), b"copy_blocks")
+    def function(self) -> int:
+        return self.make("cuModuleGetFunction", self.make("cuModuleLoadData", kernel.PTX), b"copy_blocks")
 
 
 class _CudaStream(DriverStream):
     gpu: CudaGpu
 
+    def __init__(self, gpu: CudaGpu, handle: int) -> None:
+        super().__init__(gpu, handle)
+        self._launches = itertools.count(2, 2)
+        self._values = (c_uint64 * len(kernel.PARAMETERS))()
+        first = ctypes.addressof(self._values)
+        self._parameters = (c_void_p * len(self._values))(*range(first, first + ctypes.sizeof(self._values), 8))
+
     @cached_property
-    def _table(self) -> int:
-        return self.gpu.allocate(_TABLE_ROWS * 24)
+    def _votes(self) -> int:
+        """The kernel's own memory. A table follows it."""
+        address = self.gpu.allocate(kernel.VOTES_BYTES + _TABLE_ROWS * 24)
+        self._upload(address, bytes(kernel.VOTES_BYTES))
+        return address
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:
@@ -117,13 +82,27 @@ class _CudaStream(DriverStream):
     def copy_blocks(self, target: int, source: int, blocks: Table) -> None:
         if len(blocks) <= 1:
             super().copy_blocks(target, source, blocks)
+        else:
+            self.copy_guarded(target, source, blocks, 0, 0)
+
+    def copy_guarded(self, target: int, source: int, blocks: Table, guard: int, epoch: int) -> None:
+        if len(blocks) == 1:
+            (start, offset, size), most = blocks[0].tolist(), _TABLE_ROWS * kernel.PIECE_BYTES
+            for done in range(0, size, most):
+                count = -(-(part := min(size - done, most)) // kernel.PIECE_BYTES)
+                self._launch(count, 0, part, target + offset + done, source + start + done, guard, epoch)
             return
-        pieces = no_larger_than(blocks.astype("i8", copy=False), _PIECE_BYTES)
-        values = c_uint64(self._table), c_uint64(target), c_uint64(source)
-        parameters = (c_void_p * 3)(*map(ctypes.addressof, values))
+        pieces = no_larger_than(blocks.astype("i8", copy=False), kernel.PIECE_BYTES)
         for at in range(0, len(pieces), _TABLE_ROWS):
             rows = pieces[at : at + _TABLE_ROWS]
-            # Pageable memory has been read when this returns.
-            self.gpu.call("cuMemcpyAsync", self._table, rows.tobytes(), rows.nbytes, self.handle)
-            shape = len(rows), 1, 1, _THREADS, 1, 1
-            self.gpu.call("cuLaunchKernel", self.gpu.kernel, *shape, 0, self.handle, parameters, None)
+            self._upload(table := self._votes + kernel.VOTES_BYTES, rows.tobytes())
+            self._launch(len(rows), table, 0, target, source, guard, epoch)
+
+    def _upload(self, address: int, data: bytes) -> None:
+        """Pageable memory has been read when the call returns."""
+        self.gpu.call("cuMemcpyAsync", address, data, len(data), self.handle)
+
+    def _launch(self, count: int, *values: int) -> None:
+        self._values[:] = [*values, self._votes, next(self._launches)]
+        shape = count, 1, 1, kernel.THREADS, 1, 1
+        self.gpu.call("cuLaunchKernel", self.gpu.function, *shape, 0, self.handle, self._parameters, None)

@@ -22,7 +22,7 @@ from weakref import WeakValueDictionary
 from sortedcontainers import SortedDict
 
 from netdev._util.blocks import Table
-from netdev.gpu.contract import IPC_HANDLE_BYTES, Gpu, GpuEvent, GpuExport, GpuStream
+from netdev.gpu.contract import GUARD, IPC_HANDLE_BYTES, Gpu, GpuEvent, GpuExport, GpuStream, GuardState
 from netdev.model.errors import DeviceError, Unsupported
 
 _HANDLE = struct.Struct(f"<QQQ{IPC_HANDLE_BYTES - 24}x")  # the process, its descriptor, and that file's inode
@@ -130,13 +130,24 @@ class SimulatedStream(GpuStream):
         self.launch(partial(_copy, target, source, size))
 
     def copy_blocks(self, target: int, source: int, blocks: Table) -> None:
+        self.launch(partial(self._copy_rows, target, source, blocks.tolist()))
+
+    def copy_guarded(self, target: int, source: int, blocks: Table, guard: int, epoch: int) -> None:
         rows = blocks.tolist()
 
         def kernel() -> None:
-            for start, offset, size in reversed(rows):  # nothing may depend on their order
-                _copy(target + offset, source + start, size, self.gpu)
+            words = (ctypes.c_uint64 * 2).from_address(_reach(guard, GUARD.size, self.gpu))
+            words[1] = GuardState.BUSY
+            os.sched_yield()  # a system call orders the store before the load
+            if allowed := words[0] == epoch:
+                self._copy_rows(target, source, rows)
+            words[1] = GuardState.COPIED if allowed else GuardState.SKIPPED
 
         self.launch(kernel)
+
+    def _copy_rows(self, target: int, source: int, rows: list[list[int]]) -> None:
+        for start, offset, size in reversed(rows):  # nothing may depend on their order
+            _copy(target + offset, source + start, size, self.gpu)
 
     def record(self) -> GpuEvent:
         with _lock:

@@ -4,6 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from netdev.gpu.contract import Gpu
 from netdev.gpu.lookup import gpu_at
 from netdev.gpu.order import await_events, pending_events
 from netdev.model.enums import Access
-from netdev.model.errors import InvalidArgument, Unsupported
+from netdev.model.errors import DeviceError, InvalidArgument, Unsupported
 from netdev.registry.inner import InnerNetDev
 from netdev.registry.resource import Owner, Resource
 from netdev.staging.work import GpuWork
@@ -112,6 +113,8 @@ class Region(Resource):
                 return None
             raise
         await_events(pending_events(gpu, None, memory.stream), self._inner.state.timeouts.request, self._what)
+        with suppress(DeviceError):  # only batches need it, and they will say why they fail
+            gpu.prepare()  # so that a peer's first batch waits for none of this program's kernels
         return gpu
 
     def _register(self, memory: Memory, access: Access) -> Registration:

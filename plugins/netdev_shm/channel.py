@@ -1,14 +1,20 @@
 """The socket backend's channel, with accesses that have GPU memory at either end."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from netdev.backend import Block, Blocks, Work, post_in_parts
+from netdev_shm.chunks import DirectAccess
+from netdev_shm.copier import Copier
 from netdev_shm.wire import BOTH_ENDS, GPU_PREFIX, ONE_END
 from netdev_socket import wire
 from netdev_socket.channel import SocketChannel
+from netdev_socket.rma_initiator import Direct
 
 
 class ShmChannel(SocketChannel):
+    _striping: Copier
+
     def post_write(self, work: Work, descriptor: bytes, offset: int) -> None:
         self._post(work, wire.WRITE, descriptor, offset)
 
@@ -35,7 +41,8 @@ class ShmChannel(SocketChannel):
             payload = scatter.Scatter.of(work.buffer, local)
         _, offset, size = blocks[0] if blocks else (0, 0, 0)
         where, table = (descriptor, offset, size), scatter.pack_ranges(remote[1:])
-        self.initiator.post_striped(work, kind, payload, where, table, ends)
+        direct = self._direct(work, kind, descriptor, blocks) if ends == BOTH_ENDS else None
+        self.initiator.post_striped(work, kind, payload, where, table, ends, direct)
 
     def keep_to_one_stream(self) -> None:
         """Change nothing, since one copy between the processes is faster than the socket."""
@@ -52,7 +59,12 @@ class ShmChannel(SocketChannel):
             payload = work.registration.exported.span(work.region_offset + start, size)
         else:
             payload = work.buffer[start : start + size]
-        self.initiator.post_striped(work, kind, payload, (descriptor, offset, size), b"", ends)
+        direct = self._direct(work, kind, descriptor, block) if ends == BOTH_ENDS else None
+        self.initiator.post_striped(work, kind, payload, (descriptor, offset, size), b"", ends, direct)
+
+    def _direct(self, work: Work, kind: int, descriptor: bytes, blocks: Block | Blocks) -> Direct:
+        access = DirectAccess(kind == wire.WRITE, descriptor, work.registration.exported, work.region_offset, blocks)
+        return partial(self._striping.copy_directly, access)
 
 
 def _is_on_gpu(work: Work) -> bool:

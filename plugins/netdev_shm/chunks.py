@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from netdev import NetDevError
-from netdev.backend import release_if_held
+from netdev.backend import Block, Blocks, release_if_held
 from netdev_shm import copies
 from netdev_shm.copies import Iovec
 from netdev_shm.ring import Ring
@@ -63,6 +63,17 @@ class Chunk:
         except BaseException:
             release_if_held(self.copying)
             raise
+
+
+@dataclass(slots=True)
+class DirectAccess:
+    """An access between two GPU regions, which the initiator may be able to copy by itself. See direct.py."""
+
+    writes: bool
+    descriptor: bytes
+    local: Any  # the Exported of the local region
+    start: int  # where the blocks' local offsets begin in that
+    blocks: Block | Blocks
 
 
 class ParentCopier(Protocol):

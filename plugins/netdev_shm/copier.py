@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, TypeVar
 from netdev import Unsupported
 from netdev.backend import release_if_held
 from netdev_shm import copies
-from netdev_shm.chunks import INLINE_BYTES, MAX_PULL_BYTES, MIN_PULL_BYTES, Chunk, LargePayload, protocol_error
+from netdev_shm.chunks import (
+    INLINE_BYTES,
+    MAX_PULL_BYTES,
+    MIN_PULL_BYTES,
+    Chunk,
+    DirectAccess,
+    LargePayload,
+    protocol_error,
+)
 from netdev_shm.ring import Ring
 from netdev_shm.sink import Sink
 from netdev_shm.source import Source
@@ -22,11 +30,12 @@ from netdev_socket import wire
 from netdev_socket.linger import unacknowledged
 from netdev_socket.progress import StreamDriver
 from netdev_socket.reactor import IN, Reactor
+from netdev_socket.rma_target import RmaTarget
 from netdev_socket.stream import NO_SIGNAL, Payload
 from netdev_socket.stripes import Transfer
 
 if TYPE_CHECKING:
-    from netdev_shm.gpu import Mappings
+    from netdev_shm.direct import GpuPeer
 
 T = TypeVar("T")
 LEAST_BYTES = 256 << 10  # a smaller payload is faster through the connection's own sockets
@@ -49,6 +58,7 @@ class Copier:
         peer_pid: int | None,
         reactor: Reactor,
         workers: Workers,
+        cleaner: Workers,
         on_fallback: Callable[[str, str], None],
     ) -> None:
         """Take over the socket and the ring's descriptor. A ``peer_pid`` of None forbids pulling, and 0 is unknown."""
@@ -60,7 +70,8 @@ class Copier:
         self._sinks = [Sink(self, queue) for queue in queues]
         self._peer_pulls = self._we_pull = False
         self.peer_maps = self.we_map = True  # until the first DECLINE
-        self._mappings: Mappings | None = None
+        self._gpu: GpuPeer | None = None
+        self._connector, self._cleaner = connector, cleaner
         self._forgotten: deque[int] = deque()  # our regions that the peer has yet to be told of
         self.error: Exception | None = None  # why the side socket has ended
         self._ended: list[Transfer] = []  # those whose drivers have yet to be told
@@ -82,6 +93,9 @@ class Copier:
         item = LargePayload(transfer, payload[moved[0] :], size, len(moved) == BOTH_ENDS)
 
         def add() -> None:
+            if item.both_on_gpus and isinstance(driver, RmaTarget):
+                item.rest.exported.show_to(self)
+                self._gpu_peer().grants.grant(item.rest.exported, driver.messages_delivered)
             if ours == (kind == wire.READ):
                 self._sinks[queue].payload = item
             elif size:
@@ -95,6 +109,8 @@ class Copier:
 
     def stop(self, kind: int, ours: bool) -> list[int]:
         def stop() -> list[int]:
+            if self._gpu and kind != wire.MESSAGE_TAG:
+                self._gpu.direct.stop() if ours else self._gpu.grants.revoke()
             if ours == (kind == wire.READ):
                 return self._sinks[_KINDS.index(kind)].stop()
             source = self._sources[_KINDS.index(kind)]
@@ -120,8 +136,8 @@ class Copier:
                 self._fail_all(EOFError())
                 for sink in self._sinks:
                     sink.stop()
-                if self._mappings:
-                    self._mappings.close()
+                if self._gpu:
+                    self._gpu.close()
                 self.abandon()
 
     def abandon(self) -> None:
@@ -182,23 +198,44 @@ class Copier:
         """Frames that nobody waits for are read by the next call, which spares the reactor a wake-up for each."""
         return (
             not self._probed
-            or self._mappings is not None
+            or (self._gpu is not None and bool(self._gpu.mappings))
             or any(each.awaits_answers for each in self._sources)
             or any(each.awaits_chunks for each in self._sinks)
         )
 
     def copy_mapped(self, slot: int, payload: LargePayload) -> bool:
         """Return whether the payload was copied. That takes a GPU less time than handing it to another thread."""
-        from netdev_shm.gpu import Mappings
-
         if self.we_map:
-            self._mappings = self._mappings or Mappings()
             try:
-                self._mappings.copy(self.ring, slot, payload.rest)
+                self._gpu_peer().mappings.copy(self.ring, slot, payload.rest)
             except Unsupported as error:
                 self.we_map = False
                 self._on_fallback("transfers between GPUs", str(error))
         return self.we_map
+
+    def copy_directly(self, access: DirectAccess, messages: int) -> bool | None:
+        """Return None while this end copies an access, and then whether it has. If not, the peer must serve it."""
+        peer = self._gpu_peer()
+        if peer.direct.copying:
+            return peer.direct.poll()
+        started = self._in_driver(
+            lambda: self.we_map and self.peer_maps and not self.error and peer.direct.start(access, messages)
+        )
+        return None if started else False
+
+    def revoke(self) -> None:
+        """Let the peer copy no more by itself, until it is granted a region again."""
+        with self._lock:
+            if self._gpu:
+                self._gpu.grants.revoke()
+
+    def _gpu_peer(self) -> "GpuPeer":
+        if self._gpu is None:
+            from netdev_shm.direct import GpuPeer
+
+            made = GpuPeer(self.ring, self._connector, self._cleaner)
+            self._gpu = self._gpu or made
+        return self._gpu
 
     def forget_soon(self, number: int) -> None:
         if not self.error:
@@ -274,8 +311,8 @@ class Copier:
         elif announces and size and len(sink.frames) < WINDOW:
             sink.frames.append(frame)
         elif step == Step.FORGET:
-            if self._mappings:
-                self._mappings.forget(where)
+            if self._gpu:
+                self._gpu.mappings.forget(where)
         elif step == Step.PROBE:
             self._probe(where)
         elif step == Step.CAN_PULL:

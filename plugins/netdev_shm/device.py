@@ -53,7 +53,7 @@ class ShmDevice(Device):
         self._sockets: set[ref[socket.socket]] = set()
         self._copiers: dict[SocketChannel, Copier] = {}  # of the channels that have their sockets
         self._lock = threading.Lock()  # guards the start of the reactor
-        self._started: tuple[Reactor, Workers, Linger] | None = None
+        self._started: tuple[Reactor, Workers, Workers, Linger] | None = None
         self._warned: set[str] = set()
 
     def allocate_token(self) -> int:
@@ -104,18 +104,20 @@ class ShmDevice(Device):
         for part in self._started or ():
             part.close()
 
-    def _start(self) -> tuple[Reactor, Workers, Linger]:
+    def _start(self) -> tuple[Reactor, Workers, Workers, Linger]:
         with self._lock:
             if self._started is None:
                 reactor = Reactor(self.name)
-                self._started = reactor, Workers(reactor, min(usable_cores(), _MOST_THREADS)), Linger(reactor)
+                workers, cleaner = Workers(reactor, min(usable_cores(), _MOST_THREADS)), Workers(reactor, 1)
+                self._started = reactor, workers, cleaner, Linger(reactor)
             return self._started
 
     def _channel(self, queue: CompletionQueue, ends: handshake.Ends) -> SocketChannel:
-        reactor, workers, linger = self._start()
+        reactor, workers, cleaner, linger = self._start()
         peer = f"process {ends.peer_pid}" if ends.peer_pid else "a process in another pid namespace"
         pid = ends.peer_pid if self._cross_memory else None
-        copier = Copier(ends.side, ends.ring, ends.connector, pid, reactor, workers, partial(self._note_fallback, peer))
+        on_fallback = partial(self._note_fallback, peer)
+        copier = Copier(ends.side, ends.ring, ends.connector, pid, reactor, workers, cleaner, on_fallback)
         sockets = ends.messages, ends.our_rma, ends.their_rma
         channel = ShmChannel(
             peer, sockets, reactor, linger, self._regions, copier, queue.waiter_consumes, self._copiers.pop

@@ -12,7 +12,8 @@ from netdev_shm import copies
 from netdev_shm.copies import Iovec
 from netdev_shm.wire import NOTE_BYTES, SLOT_BYTES, SLOTS
 
-_MAPPED_BYTES = SLOTS * SLOT_BYTES  # each slot's note follows these
+_GUARDS = SLOTS * SLOT_BYTES  # where each end has a page for the guard of its grants
+_MAPPED_BYTES = _GUARDS + 2 * mmap.PAGESIZE  # the notes follow these
 # conda's builds of Python have neither os.memfd_create nor these numbers.
 _libc = ctypes.CDLL(None, use_errno=True)
 _CLOEXEC_AND_SEALING, _ADD_SEALS, _GET_SEALS, _SEAL_SHRINK = 3, 1033, 1034, 2
@@ -40,9 +41,12 @@ class Ring:
 
     @cached_property
     def _mapping(self) -> Any:
+        return ctypes.c_char.from_buffer(self._map(0, _MAPPED_BYTES))
+
+    def _map(self, offset: int, size: int) -> mmap.mmap:
         if not fcntl.fcntl(self._fd, _GET_SEALS) & _SEAL_SHRINK or os.fstat(self._fd).st_size < _MAPPED_BYTES:
             raise OSError(errno.EPROTO, "the peer's ring is too short, or could be cut short")
-        return ctypes.c_char.from_buffer(mmap.mmap(self._fd, _MAPPED_BYTES))
+        return mmap.mmap(self._fd, size, offset=offset)
 
     def write(self, slot: int, source: Iovec) -> None:
         mapping = self._mapping
@@ -62,6 +66,16 @@ class Ring:
         if not 0 < size <= NOTE_BYTES or len(data := os.pread(self._fd, size, offset)) != size:
             raise OSError(errno.EPROTO, "the peer's description of its GPU memory is malformed")
         return data
+
+    def write_guard(self, end: int, data: bytes) -> None:
+        """A system call, unlike a store from Python, is ordered before the next ``read_guard``."""
+        os.pwrite(self._fd, data, _GUARDS + end * mmap.PAGESIZE)
+
+    def read_guard(self, end: int, size: int) -> bytes:
+        return os.pread(self._fd, size, _GUARDS + end * mmap.PAGESIZE).ljust(size, b"\0")
+
+    def map_guard(self, end: int) -> memoryview:
+        return memoryview(self._map(_GUARDS + end * mmap.PAGESIZE, mmap.PAGESIZE))
 
     def close(self) -> None:
         vars(self).pop("_mapping", None)

@@ -1,7 +1,7 @@
 """The frames of a connection's side socket, with no I/O.
 
-A process only ever writes its own memory, so it can stop every write by itself. The source of a chunk announces it, and
-the sink copies it and answers ACK:
+Here a process only ever writes its own memory, so it can stop every write by itself. direct.py has the one exception.
+The source of a chunk announces it, and the sink copies it and answers ACK:
 
     PULL    the sink reads the source's memory. The source shuts the socket down before it gives that memory back to its
             program, so the chunk counts only if the ACK can still be sent.
@@ -20,7 +20,7 @@ FRAME = Struct("<BBHQQ")  # Step, queue, ranges, size, the address of the ranges
 WINDOW = 16  # unacknowledged chunks in one queue, which also keeps the side socket from filling up
 SLOTS = 6 * WINDOW  # for messages, writes and reads, in each direction
 SLOT_BYTES = 1 << 20
-NOTE_BYTES = 16 << 20  # each slot also has this much, which the description of the largest batch fits
+NOTE_BYTES = 16 << 20  # for each slot, and each end's grant. The description of the largest batch fits
 GPU_PREFIX = b"ndg1"  # of a descriptor
 ONE_END, BOTH_ENDS = 1, 2  # in place of a request's number of stripes: how many of its ends may be on a GPU
 

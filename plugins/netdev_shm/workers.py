@@ -1,4 +1,4 @@
-"""The threads that copy a device's large payloads. They start on demand, and end when they are idle."""
+"""The threads that copy a device's large payloads, or clean up after them. They start on demand, and end when idle."""
 
 import threading
 from collections.abc import Callable
@@ -26,6 +26,7 @@ class Workers:
 
     def close(self) -> None:
         """The reactor has stopped."""
+        self._grow()
         threads = self._threads.copy()
         for _ in threads:
             self._jobs.put(None)

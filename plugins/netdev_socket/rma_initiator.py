@@ -14,6 +14,10 @@ from netdev_socket.reactor import IN, OUT
 from netdev_socket.stream import FEW_BLOCKS, Payload, Reader, Views, Writer
 from netdev_socket.stripes import Mover, Transfer
 
+Direct = Callable[[int], bool | None]
+"""Does an access without the target, given the number of messages before it. It is called until it returns whether it
+has done so, and only while no earlier access is unanswered."""
+
 
 @dataclass(slots=True)
 class Order:
@@ -37,6 +41,7 @@ class _Access:
     stripes: int = 0
     transfer: Transfer | None = None
     answered: bool = False
+    direct: Direct | None = None
 
 
 class RmaInitiator(StreamDriver):
@@ -86,13 +91,20 @@ class RmaInitiator(StreamDriver):
         access.may_stripe = large and not blocks.overlap(remote=access.kind == wire.WRITE)
 
     def post_striped(
-        self, work: Work, kind: int, payload: Payload, where: tuple[bytes, int, int], table: bytes, stripes: int
+        self,
+        work: Work,
+        kind: int,
+        payload: Payload,
+        where: tuple[bytes, int, int],
+        table: bytes,
+        stripes: int,
+        direct: Direct | None,
     ) -> None:
         """Post an access whose payload only the mover can carry, whatever its size."""
-        size = len(payload)
-        self._post(
-            _Access(work, kind, [payload] if size else [], size, where, table, False, stripes=stripes if size else 0)
-        )
+        access = _Access(work, kind, [], len(payload), where, table, False)
+        if access.size:
+            access.payloads, access.stripes, access.direct = [payload], stripes, direct
+        self._post(access)
 
     def post_note(self, note: bytes) -> None:
         """Send a note ahead of the accesses that have not started, one of which may be waiting for its effect."""
@@ -138,6 +150,13 @@ class RmaInitiator(StreamDriver):
                 events = ELSEWHERE
                 break
             access = self._posted[0]
+            if access.direct and (done := not self.unanswered and access.direct(access.after_messages)) is not False:
+                if done is None:
+                    events = OUT  # which is always ready, so the next step follows at once
+                    break
+                self._end_direct(access)
+                continue
+            access.direct = None
             if access.size >= self._striping.least and access.may_stripe:
                 if (count := self._striping.count(access.kind, access.size, self)) is None:
                     events = ELSEWHERE
@@ -157,6 +176,12 @@ class RmaInitiator(StreamDriver):
         except (BrokenPipeError, ConnectionResetError):  # _receive will read the peer's refusal or the end of stream
             writer.views.clear()
             return events
+
+    def _end_direct(self, access: _Access) -> None:
+        access.payloads, access.direct = [], None
+        access.work.finish(access.size)
+        self._posted.popleft()
+        self.on_ended()
 
     def _receive(self) -> int:
         """A write's failed stripe counts only after its reply, which may be the refusal that explains it."""
@@ -198,5 +223,5 @@ class RmaInitiator(StreamDriver):
         for queue in (self.unanswered, self._posted):
             while queue:
                 access = queue.popleft()
-                access.payloads.clear()
+                access.payloads, access.direct = [], None
                 yield access.work

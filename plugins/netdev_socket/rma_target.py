@@ -102,6 +102,10 @@ class RmaTarget(StreamDriver):
         self._reply = b""  # the reply to the access under way
         self._steps = self._serve()
 
+    @property
+    def messages_delivered(self) -> int:
+        return self._receiver.delivered
+
     def revoke(self, region: SocketRegistration) -> None:
         """Stop using a region that is closing. If an access to it is under way, break the connection."""
         with self.lock:  # held only briefly, as no waiter drives a target

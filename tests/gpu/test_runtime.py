@@ -13,6 +13,7 @@ import pytest
 from netdev import DeviceError, InvalidArgument, Unsupported
 from netdev._util.blocks import no_larger_than
 from netdev.backend import address_of, gpu_at
+from netdev.gpu.contract import GUARD, GuardState
 from netdev.testing.gpu_buffers import SimulatedGpus
 from netdev.testing.suite import pattern
 from tests.support import ROOT
@@ -58,6 +59,25 @@ def test_blocks_go_to_pinned_memory_and_back(gpus, count, align):
         expected[offset : offset + length] = content[start : start + length]
     assert host == expected
     assert gpus.contents(target) == expected
+
+
+@pytest.mark.parametrize(("count", "align"), [(1, 1), (1, 16), (500, 1), (40_000, 16)])
+def test_a_guarded_copy_is_made_only_in_its_epoch(gpus, count, align):
+    size = 4 << 20
+    source, target, blocks = gpus.new(pattern(size)), gpus.new(bytes(size)), scattered(size, count, align)
+    gpu, guard = gpu_at(gpus.address(source)), memoryview(mmap.mmap(-1, mmap.PAGESIZE))
+    gpu.pin(address_of(guard), len(guard))
+    expected, content = bytearray(size), pattern(size)
+    for start, offset, length in blocks.tolist():
+        expected[offset : offset + length] = content[start : start + length]
+    GUARD.pack_into(guard, 0, 7, GuardState.COPIED)
+    with closing(gpu.stream()) as stream:
+        for epoch, state, after in [(6, GuardState.SKIPPED, bytes(size)), (7, GuardState.COPIED, expected)]:
+            stream.copy_guarded(gpus.address(target), gpus.address(source), blocks, address_of(guard), epoch)
+            stream.synchronize()
+            assert GUARD.unpack_from(guard) == (7, state)
+            assert gpus.contents(target) == after
+    gpu.unpin(address_of(guard))
 
 
 def test_an_event_follows_the_current_stream(gpus):
