@@ -143,8 +143,8 @@ class Receiver(StreamDriver):
                 self._reader.hold(count)
                 return False
             view[span] = payload
-            self.delivered += 1
             work.finish(size)
+            self.delivered += 1
             self.posted.popleft()
         except BaseException as error:
             if not (self._file.closed and isinstance(error, ValueError)):
@@ -199,8 +199,8 @@ class Receiver(StreamDriver):
         return 0
 
     def _deliver(self, size: int) -> None:
+        self.posted[0].finish(size)  # this copies a message to a GPU, which no access may overtake
         self.delivered += 1
-        self.posted[0].finish(size)
         self.posted.popleft()
         if blocked_target := self.blocked_target:
             blocked_target.progress()

@@ -3,54 +3,23 @@
 import ctypes
 import itertools
 import mmap
-import subprocess
-import sys
-from contextlib import contextmanager
+import time
 
 import numpy as np
 import pytest
 
 import netdev
+from netdev.staging.ranges import GpuRange
 from netdev.testing.one_sided import BOTH
 from netdev.testing.suite import pattern
 from netdev_shm import gpu as shm_gpu
 from tests.endpoint.support import PAGE, layers, other_process
+from tests.gpu.peer import Peer
 from tests.gpu.support import RUNTIME
-from tests.support import ROOT, connected, eventually
+from tests.support import connected, eventually
 
 SIZE = 3 << 20
 LOW_ADDRESSES = itertools.count(1 << 32, 1 << 30)
-PEER = """
-import sys
-from netdev import NetDevManager
-from netdev.testing.one_sided import BOTH
-from netdev.testing.suite import pattern
-from tests.gpu.support import TARGETS, new_gpus
-
-dev, gpus = NetDevManager().open(TARGETS["shm"].keys[1]), new_gpus()
-connection = dev.connect(bytes.fromhex(sys.argv[1]))
-while size := int(input()):
-    with dev.register(buffer := gpus.new(pattern(size)), BOTH) as region:
-        print(region.descriptor.hex(), flush=True)
-        input()
-        print(gpus.contents(buffer) == bytes(size), flush=True)
-    del buffer, region
-"""
-
-
-@contextmanager
-def peer_of(dev):
-    listener, pipes = dev.listen(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", PEER, listener.address.hex()], cwd=ROOT, text=True, **pipes) as peer:
-
-        def ask(line):
-            print(line, file=peer.stdin, flush=True)
-            return peer.stdout.readline().strip()
-
-        try:
-            yield listener.accept(100), ask
-        finally:
-            peer.kill()
 
 
 @pytest.mark.slow
@@ -58,17 +27,18 @@ def test_two_gpus_regions_are_copied_through_a_mapping_that_ends_with_the_region
     for name in ("_gather", "_scatter"):
         monkeypatch.setattr(shm_gpu, name, None)  # so that staging would fail
     dev, pages = open_device("shm"), np.array([(at, SIZE - 4096 - at, 4096) for at in range(0, SIZE, 4096)])
-    with peer_of(dev) as (connection, ask):
-        descriptor = bytes.fromhex(ask(SIZE))
+    with Peer() as peer:
+        connection, descriptor = peer.connect(dev), peer.register(f"pattern({SIZE})")
         region, zeros = dev.register(local := gpus.new(bytes(SIZE))), dev.register(gpus.new(bytes(SIZE)))
         assert connection.read_batch(region, descriptor, pages).wait() == SIZE
         assert gpus.contents(local) == np.frombuffer(pattern(SIZE), np.uint8).reshape(-1, 4096)[::-1].tobytes()
         assert connection.read(region[5:105], descriptor, 7).wait() == 100
         assert gpus.contents(local)[5:105] == pattern(SIZE)[7:107]
         assert connection.write(zeros, descriptor).wait() == SIZE
-        mapped = connection._channel._striping._mappings._opened
+        mapped = connection._channel._striping._gpu.mappings
         assert len(mapped) == 1
-        assert ask("") == "True"
+        assert peer(f"gpus.contents(memory) == bytes({SIZE})")
+        peer.do("region.close(), (region := None)")
         eventually(lambda: not mapped)
 
 
@@ -85,6 +55,23 @@ def test_requests_behind_a_refused_mapping_keep_their_order(open_device, gpus, c
     eighth = SIZE // 8
     assert gpus.contents(target) == b"\4" * eighth + b"\3" * eighth + b"\2" * 2 * eighth + b"\1" * 4 * eighth
     assert "transfers between GPUs from process" in caplog.text
+
+
+def test_a_write_does_not_overtake_a_message_that_is_being_copied_to_the_gpu(open_device, gpus, monkeypatch):
+    near_dev, far_dev = open_device("shm"), open_device("shm")
+    (near, far), scatter, writes = connected(near_dev, far_dev), GpuRange.scatter, []
+    region = far_dev.register(memory := gpus.new(bytes(4)), BOTH)
+
+    def land_late(*arguments):
+        monkeypatch.undo()
+        writes.append(near.write(b"last", region.descriptor))
+        time.sleep(0.1)
+        scatter(*arguments)
+
+    monkeypatch.setattr(GpuRange, "scatter", land_late)
+    near.send(b"sent")
+    assert far.recv(region).wait() == writes[0].wait() == 4
+    assert gpus.contents(memory) == b"last"
 
 
 if RUNTIME == "simulated":
