@@ -30,7 +30,7 @@ class Blocks(Sequence[Block]):
         """Take over an N x 3 array, and make it read-only. Nothing is checked or copied."""
         array.flags.writeable = False
         self.array = array
-        self.total = int(array[:, 2].sum())  # of the sizes
+        self.total = array.item(2) if len(array) == 1 else int(array[:, 2].sum())  # of the sizes
 
     @classmethod
     def of(cls, blocks: Iterable[Block] | Any) -> "Blocks":
@@ -53,6 +53,8 @@ class Blocks(Sequence[Block]):
 
     def check(self, buffer_size: int) -> None:
         """Internal: raise InvalidArgument if a block is negative or outside the local buffer."""
+        if len(self.array) == 1 and min(block := self[0]) >= 0 and block[0] + block[2] <= buffer_size:
+            return
         starts, sizes = self.array[:, 0], self.array[:, 2]
         if len(self) and (self.array.min() < 0 or (sizes > buffer_size - starts).any()):
             first = int(((self.array < 0).any(axis=1) | (sizes > buffer_size - starts)).argmax())

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint64, c_void_p
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from netdev.model.errors import DeviceError
 
 _PATH = "libcuda.so.1"
 _TABLE_ROWS = 32_768  # in one launch
+_RELAXED_CAPTURE = 2
 _UNREAD = byref(c_uint64())
 
 
@@ -42,9 +43,12 @@ class CudaGpu(DriverGpu):
     def status(self, name: str, *arguments: Any) -> int:
         if status := self._with_gil.cuCtxPushCurrent_v2(self._context):
             raise DeviceError(self.explain("cuCtxPushCurrent", status))
+        # Otherwise a wait or an allocation here would spoil a CUDA graph that another thread is capturing.
+        self._with_gil.cuThreadExchangeStreamCaptureMode(mode := byref(c_int(_RELAXED_CAPTURE)))
         try:
             return self.library.status(name, *arguments)
         finally:
+            self._with_gil.cuThreadExchangeStreamCaptureMode(mode)
             self._with_gil.cuCtxPopCurrent_v2(_UNREAD)
 
     def new_stream(self, handle: int) -> GpuStream:

@@ -139,7 +139,9 @@ class DriverGpu(Gpu, Calls):
     def export(self, address: int) -> GpuExport:
         size, handle = c_uint64(), _IpcHandle()
         base = self.make("cuMemGetAddressRange_v2", byref(size), address, error=Unsupported)
-        self.call("cuIpcGetMemHandle", byref(handle), base, error=Unsupported)
+        if status := self.status("cuIpcGetMemHandle", byref(handle), base):
+            why = self.explain("cuIpcGetMemHandle", status)
+            raise Unsupported(f"the driver does not export this memory, as with torch's expandable_segments ({why})")
         return GpuExport(bytes(handle), base, size.value)
 
     def open(self, handle: bytes) -> int:

@@ -16,10 +16,8 @@ from functools import partial
 from struct import Struct
 from typing import NamedTuple
 
-import numpy as np
-
 from netdev import Access, DeviceError, Unsupported
-from netdev.backend import Blocks, Gpu, GpuEvent, GpuStream, address_of, deferred_signals
+from netdev.backend import Gpu, GpuEvent, GpuStream, address_of, deferred_signals
 from netdev.gpu.contract import GUARD, GuardState
 from netdev_shm.chunks import DirectAccess
 from netdev_shm.gpu import MAPPING, SEGMENT, Exported
@@ -101,11 +99,14 @@ class Direct:
         grant = self._possible and self._grant_for(access.descriptor, messages)
         if not grant or not grant.rights[access.writes]:
             return False
-        gpu, writes = access.local.gpu, access.writes
-        rows = access.blocks.array if isinstance(access.blocks, Blocks) else np.array([access.blocks])
+        gpu, where, writes = access.local.gpu, access.blocks, access.writes
         try:
             mapped = self._mappings.get(grant.number, gpu, lambda: grant.segments)
-            if (blocks := mapped.blocks(rows[:, 1], rows[:, ::2], writes=writes)) is None:
+            if isinstance(where, tuple):
+                blocks = mapped.block(where, writes=writes)
+            else:
+                blocks = mapped.blocks(where.array[:, 1], where.array[:, ::2], writes=writes)
+            if blocks is None:
                 return False
             stream = (self._guard and self._streams.get(gpu)) or self._new_stream(gpu)
             local = access.local.address + access.start

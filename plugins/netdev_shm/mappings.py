@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netdev import DeviceError, ProtocolError
-from netdev.backend import Gpu
+from netdev.backend import Block, Gpu
 from netdev_shm.gpu import MAPPING, SEGMENT, GpuPayload
 from netdev_shm.ring import Ring
 from netdev_shm.workers import Workers
@@ -20,15 +20,19 @@ class Mapped(NamedTuple):
     ends: Any
     shifts: Any  # what turns an offset in each into an address here
 
+    def block(self, block: Block, *, writes: bool) -> Any:
+        """Do ``blocks`` for one, without numpy's arithmetic if the region is in one piece."""
+        local, offset, size = block
+        if len(self.starts) != 1:
+            return self.blocks(np.array([offset]), np.array([[local, size]]), writes=writes)
+        if not self.starts.item() <= offset <= self.ends.item() - size:
+            return None
+        address = offset + self.shifts.item()
+        return np.array([[local, address, size] if writes else [address, local, size]])
+
     def blocks(self, offsets: Any, spans: Any, *, writes: bool) -> Any:
         """Return the table of a copy between local spans and offsets in the region, or None if one is outside it."""
         _, starts, ends, shifts = self
-        if len(spans) == len(starts) == 1:
-            offset, (local, size) = offsets.item(), spans[0].tolist()
-            if not starts.item() <= offset <= ends.item() - size:
-                return None
-            address = offset + shifts.item()
-            return np.array([[local, address, size] if writes else [address, local, size]])
         within = starts.searchsorted(offsets, "right") - 1 if len(starts) > 1 else 0
         if offsets.min() < starts[0] or (offsets > ends[within] - spans[:, 1]).any():
             return None

@@ -44,6 +44,16 @@ def test_a_tensor_cannot_be_freed_until_its_region_and_requests_have_ended(dev):
     tensor.untyped_storage().resize_(0)
 
 
+def test_a_peers_access_does_not_spoil_a_graph_that_is_being_captured(dev):
+    (near, _), tensor = connected(dev), torch.zeros(4, dtype=torch.uint8, device="cuda")
+    descriptor, graph, count = dev.register(tensor, BOTH).descriptor, torch.cuda.CUDAGraph(), tensor + 1
+    with torch.cuda.graph(graph):
+        count += 1
+        near.write_batch(b"data", descriptor, [(0, 2, 2), (2, 0, 2)]).wait()
+    graph.replay()
+    assert (bytes(tensor.tolist()), count.tolist()) == (b"tada", [2] * 4)
+
+
 @pytest.mark.parametrize("step", ["collectives", "asynchronous", "views", "training"])
 def test_the_torch_backend_takes_gpu_tensors(step):
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]

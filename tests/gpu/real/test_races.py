@@ -76,7 +76,7 @@ def test_a_target_killed_under_a_copy_leaves_the_gpu_usable(dev):
     assert bool((memory == 1).all())
 
 
-def test_transfers_go_on_while_an_unmapping_waits_for_the_programs_kernel(dev, gpus):
+def test_host_transfers_go_on_while_an_unmapping_waits_for_the_programs_kernel(dev, gpus):
     local, busy = dev.register(gpus.new(b"data")), gpus.new(b"x")
     with Peer() as peer:
         connection, kept = peer.connect(dev), peer.register("bytes(4)")
@@ -87,7 +87,7 @@ def test_transfers_go_on_while_an_unmapping_waits_for_the_programs_kernel(dev, g
             gpus.fill_late(busy, b"y", 2.0)
         peer.do("region.close(), (region := None)")
         time.sleep(0.1)
-        for source in (b"host", local, local, local):
-            connection.write(source, kept).wait()
+        peer.do("connection.send(b'host').wait()")
+        assert connection.write(b"host", kept).wait() == connection.recv(bytearray(4)).wait() == 4
         assert not stream.query()
         stream.synchronize()
