@@ -94,5 +94,7 @@ def _as_array(blocks: Any) -> "NDArray[numpy.int64]":
         blocks = numpy.asarray(blocks)
         if blocks.dtype.kind in "iu" and blocks.shape[1:] == (3,):
             return numpy.array(blocks[: MAX_BLOCKS + 1], numpy.int64, order="C")
+        if blocks.size and blocks.dtype.kind not in "OV":  # those may still hold triples
+            raise ValueError(f"this array has shape {blocks.shape} and dtype {blocks.dtype}, not N x 3 integers")
     packed = b"".join(starmap(_TRIPLE.pack, islice(blocks, MAX_BLOCKS + 1)))
     return numpy.frombuffer(packed, numpy.int64).reshape(-1, 3)

@@ -1,11 +1,13 @@
 """The ``netdev bench`` command."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
 import click
+from click.core import ParameterSource
 
 from netdev._util.text import counted
 from netdev.backend.blocks import MAX_BLOCKS
@@ -20,6 +22,7 @@ from netdev.model.errors import InvalidArgument
 from netdev.model.key import NetDevInfo
 from netdev.probes.bench import OPERATIONS, OnSize, measure_pair
 
+log = logging.getLogger(__name__)
 _PROTOCOLS = click.Choice(Protocol, case_sensitive=False)
 _OPS = click.Choice([*OPERATIONS, "allreduce"], case_sensitive=False)
 
@@ -79,7 +82,8 @@ def command(
 ) -> None:
     """Measure point-to-point transfers, or an all-reduce.
 
-    Both processes are on this host. Under a launcher, an all-reduce runs across the job's ranks.
+    Both processes are on this host. Under a launcher, an all-reduce runs across the job's ranks. It takes none
+    of the options that choose a device, rails, pages or a GPU.
     The data is checked. A send's latency is the round trip; a write's or a read's is the time to completion.
     """
     config = load_config(config, jfc_mode=jfc_mode)
@@ -88,6 +92,8 @@ def command(
             raise InvalidArgument("--op allreduce takes no --addr, --peer-addr or --protocol: it uses the job's plan")
         if rails or page_size or gpu:
             raise InvalidArgument("--rails, --page-size and --gpu do not apply to --op allreduce")
+        if click.get_current_context().get_parameter_source("protocol") is not ParameterSource.DEFAULT:
+            log.warning("--op allreduce ignores --protocol; to keep it off shm, set NETDEV_BACKENDS=socket")
         _allreduce(ranks, algorithm or "auto", sizes, seconds, config, as_json)
         return
     if ranks or algorithm:
@@ -100,7 +106,7 @@ def command(
     with _progress(sizes) as on_size:
         report = measure_pair(ours + theirs, config, op, sizes, seconds, on_size, page_bytes=page_size, gpu=gpu)
     if as_json:
-        print_json(asdict(report))
+        print_json(asdict(report) | {"page_bytes": page_size, "gpu": gpu})
         return
     rows = (
         (size_text(row.size_bytes), f"{row.latency_us:.1f}", f"{row.latency_p99_us:.1f}", f"{row.bandwidth_gb_s:.3f}")

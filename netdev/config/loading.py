@@ -48,9 +48,7 @@ def load_config(source: ConfigLike = None, **arguments: Any) -> Config:
         return updated(Config(source=source.source), own | given, in_call)
     if path := source or os.environ.get("NETDEV_CONFIG", "").strip():
         config = _read_file(as_path(path, "the configuration must be a Config or a path"))
-    for name in os.environ:
-        if name.startswith("NETDEV_"):
-            _warn_if_mistyped(name)
+    _warn_of_typos("NETDEV_", ("config", *_SET_BY_VARIABLES, *(f"timeout_{key}" for key in keys_of(Timeouts))))
     config = _with_environment(config, "NETDEV_", _SET_BY_VARIABLES)
     config = replace(config, timeouts=_with_environment(config.timeouts, "NETDEV_TIMEOUT_", keys_of(Timeouts)))
     return updated(config, given, in_call)
@@ -60,17 +58,23 @@ def backend_options(kind: type[T], name: str, config: Config, by_argument: Mappi
     """Return a backend's options: those given by argument, else NETDEV_<BACKEND>_<OPTION>, else the file's table."""
     in_file = Origin(str(config.source), folder=_folder_of(config.source)) if config.source else Origin("")
     options = updated(kind(), _options_of(name, config.options), in_file / "options" / name)
-    options = _with_environment(options, f"NETDEV_{name.upper().replace('-', '_')}_", keys_of(kind))
+    _warn_of_typos(prefix := f"NETDEV_{name.upper().replace('-', '_')}_", tuple(keys_of(kind)))
+    options = _with_environment(options, prefix, keys_of(kind))
     return updated(options, _options_of(name, by_argument), Origin("") / "options" / name)
 
 
-@cache  # so that it warns once
-def _warn_if_mistyped(name: str) -> None:
+def _warn_of_typos(prefix: str, known: tuple[str, ...]) -> None:
     """Warn of a variable that is close to a known one. An unknown name is no error, since a backend may use it."""
-    known = ["config", *_SET_BY_VARIABLES, *(f"timeout_{key}" for key in keys_of(Timeouts))]
-    typed = name.removeprefix("NETDEV_").lower()
+    for name in os.environ:
+        if name.startswith(prefix):
+            _warn_if_mistyped(name, prefix, known)
+
+
+@cache  # so that it warns once
+def _warn_if_mistyped(name: str, prefix: str, known: tuple[str, ...]) -> None:
+    typed = name.removeprefix(prefix).lower()
     if typed not in known and (meant := get_close_matches(typed, known, n=1, cutoff=0.8)):
-        log.warning("%s is ignored; did you mean NETDEV_%s?", name, meant[0].upper())
+        log.warning("%s is ignored; did you mean %s%s?", name, prefix, meant[0].upper())
 
 
 def _options_of(name: str, tables: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:

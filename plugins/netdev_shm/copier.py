@@ -325,7 +325,7 @@ class Copier:
         if not address:  # the peer does without cross-memory copies
             return
         if self.peer_pid == 0:
-            self._on_fallback("large transfers", "the peer is in another pid namespace")
+            self._on_fallback("large transfers", "only a shared pid namespace allows copies between processes")
         elif self.peer_pid and not self._we_pull:
             try:
                 copies.read_process(self.peer_pid, address, 1, copies.iovec_of(memoryview(bytearray(_PROBED.size))))

@@ -55,6 +55,11 @@ def test_what_is_not_triples_of_integers_is_refused(wrong):
         Blocks.of(wrong)
 
 
+def test_a_wrong_array_is_described():
+    with pytest.raises(InvalidArgument, match=r"shape \(3, 1000\) and dtype int64"):
+        Blocks.of(np.zeros((3, 1000), np.int64))
+
+
 @pytest.mark.parametrize("many", [itertools.repeat((0, 0, 0)), np.broadcast_to(0, (MAX_BLOCKS * 4096, 3))])
 def test_too_many_blocks_are_refused_without_reading_them_all(many):
     with pytest.raises(InvalidArgument, match="at most 1,048,576"):

@@ -153,6 +153,11 @@ def test_a_mistyped_variable_gets_a_warning(monkeypatch):
     assert cli("backends").stderr == "netdev: warning: NETDEV_BACKEND is ignored; did you mean NETDEV_BACKENDS?\n"
 
 
+def test_a_mistyped_variable_of_a_backend_gets_a_warning(monkeypatch):
+    monkeypatch.setenv("NETDEV_SOCKET_STREAM", "4")
+    assert "NETDEV_SOCKET_STREAM is ignored; did you mean NETDEV_SOCKET_STREAMS?" in cli("backends").stderr
+
+
 def test_an_unknown_argument_is_named_as_an_unknown_key_is():
     with pytest.raises(InputError, match="backend: unknown key; the nearest valid one is 'backends'"):
         load_config(backend="mock")

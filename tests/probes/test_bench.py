@@ -65,6 +65,11 @@ def test_bench_shows_progress_apart_from_its_table():
     assert "socket on lo" in result.stdout
 
 
+@pytest.mark.slow
+def test_an_allreduce_says_that_it_ignores_the_protocol():
+    assert "ignores --protocol" in cli(*QUICK, "--op", "allreduce", "--protocol", "tcp", "--sizes", "4K").stderr
+
+
 def test_bench_notices_wrong_data(monkeypatch):
     monkeypatch.setenv("NETDEV_BACKENDS", "mock")
     monkeypatch.setattr("netdev_mock.channel.MockChannel._access", lambda _, item: item.work.finish(item.work.size))
