@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 IPC_HANDLE_BYTES = 64
-GUARD = Struct("<QQ")  # the epoch, which only hosts write, and a GuardState, which only the GPU writes
+GUARD = Struct("<QQ")  # the epoch, which the processes write, and a GuardState, which only the GPU writes
 
 
 class GuardState(IntEnum):

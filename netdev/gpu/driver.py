@@ -51,7 +51,7 @@ class Library(Calls):
         try:
             self._library = ctypes.CDLL(path)
         except OSError as error:
-            raise Unsupported(f"the GPU's driver cannot be loaded: {error}") from error
+            raise Unsupported(f"GPU memory needs the GPU's driver, which cannot be loaded: {error}") from error
         self._names = names
         self._functions: dict[str, Callable[..., int]] = {}
         self.call("cuInit", 0, error=Unsupported)

@@ -42,5 +42,5 @@ def gpu_numbered(ordinal: int) -> Gpu:
         try:
             found = import_module(_MODULES["rocm"]).gpu(ordinal)
         except Unsupported as no_rocm:
-            raise Unsupported(f"no GPU can be used. For CUDA, {no_cuda}. For ROCm, {no_rocm}") from None
+            raise Unsupported(f"{no_cuda}; nor can ROCm be used: {no_rocm.__cause__ or no_rocm}") from None
     return cast(Gpu, found)

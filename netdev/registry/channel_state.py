@@ -37,11 +37,12 @@ class ChannelState:
         self._broken_here: ConnectionBroken | None = None
         self._lock = threading.RLock()  # held while the channel closes
         self._channel_closed = self._fenced = False
+        self._has_stopped = False  # whether the closing has got so far that the backend serves the peer no more
 
     @property
     def error(self) -> NetDevError | None:
         reported = self._channel.error if self._capabilities.reports_breaks else None
-        errors = (self._broken_here, self._first_error, reported)
+        errors = (self._broken_here if self._has_stopped else None, self._first_error, reported)
         error = next((error for error in errors if isinstance(error, ConnectionBroken)), None)
         if error and not self._fenced:
             self._fence()
@@ -72,11 +73,13 @@ class ChannelState:
                     stop = [self._staged.stop] if self._staged else []
                     release_all(f"the {self._what}", [*stop, self._channel.close, self._fence])
         finally:
+            self._has_stopped = True
             if self._staged:
                 self._staged.join()  # without the lock, which a staging thread takes to break the connection
 
     def failed(self, error: NetDevError) -> NetDevError:
         if isinstance(error, Closed):
+            self._has_stopped |= self._channel_closed
             return self._broken_here or error
         if isinstance(error, ConnectionBroken) and not self._fenced:
             self._fence()

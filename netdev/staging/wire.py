@@ -19,7 +19,7 @@ from typing_extensions import Self
 
 from netdev.model.errors import InvalidArgument
 
-PREFIX = b"ndstage1"
+PREFIX = b"ndstage2"
 SECRET_BYTES = 16
 _DESCRIPTOR = Struct(f"<8s{SECRET_BYTES}sHH")  # the prefix, the key, and the lengths of the two fields that follow
 REQUEST = Struct(f"<?7x{SECRET_BYTES}s{SECRET_BYTES}sQ")  # whether it writes, key, ticket, the end of the whole access

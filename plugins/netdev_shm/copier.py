@@ -2,11 +2,13 @@
 
 import errno
 import os
+import select
 import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from netdev import Unsupported
@@ -30,6 +32,7 @@ from netdev_socket import wire
 from netdev_socket.linger import unacknowledged
 from netdev_socket.progress import StreamDriver
 from netdev_socket.reactor import IN, Reactor
+from netdev_socket.rma_initiator import Outcome
 from netdev_socket.rma_target import RmaTarget
 from netdev_socket.stream import NO_SIGNAL, Payload
 from netdev_socket.stripes import Transfer
@@ -43,6 +46,11 @@ BUFFERED_BYTES = 2 << 20  # a message below this size does not wait for its rece
 _EXCHANGE_BYTES = 16 << 20  # the most that is copied under the lock for want of a free core
 _KINDS = (wire.MESSAGE_TAG, wire.WRITE, wire.READ)  # each has a queue in each direction
 _PROBED = copies.iovec_of(memoryview(os.urandom(4)))
+
+
+def _is_open(fd: int) -> bool:
+    (poller := select.poll()).register(fd, 0)  # a hang-up is always reported
+    return not poller.poll(0)
 
 
 class Copier:
@@ -110,7 +118,7 @@ class Copier:
     def stop(self, kind: int, ours: bool) -> list[int]:
         def stop() -> list[int]:
             if self._gpu and kind != wire.MESSAGE_TAG:
-                self._gpu.direct.stop() if ours else self._gpu.grants.revoke()
+                self._gpu.direct.close() if ours else self._gpu.grants.revoke()
             if ours == (kind == wire.READ):
                 return self._sinks[_KINDS.index(kind)].stop()
             source = self._sources[_KINDS.index(kind)]
@@ -213,15 +221,14 @@ class Copier:
                 self._on_fallback("transfers between GPUs", str(error))
         return self.we_map
 
-    def copy_directly(self, access: DirectAccess, messages: int) -> bool | None:
-        """Return None while this end copies an access, and then whether it has. If not, the peer must serve it."""
+    def copy_directly(self, access: DirectAccess, messages: int) -> Outcome:
         peer = self._gpu_peer()
         if peer.direct.copying:
             return peer.direct.poll()
         started = self._in_driver(
             lambda: self.we_map and self.peer_maps and not self.error and peer.direct.start(access, messages)
         )
-        return None if started else False
+        return Outcome.UNDER_WAY if started else Outcome.FOR_THE_TARGET
 
     def revoke(self) -> None:
         """Let the peer copy no more by itself, until it is granted a region again."""
@@ -233,7 +240,7 @@ class Copier:
         if self._gpu is None:
             from netdev_shm.direct import GpuPeer
 
-            made = GpuPeer(self.ring, self._connector, self._cleaner)
+            made = GpuPeer(self.ring, self._connector, self._cleaner, partial(_is_open, self._fd))
             self._gpu = self._gpu or made
         return self._gpu
 

@@ -24,7 +24,7 @@ from netdev_socket.channel import SocketChannel
 from netdev_socket.reactor import IN, Reactor
 from netdev_socket.stream import NO_SIGNAL
 
-_VERSION = b"nds1"
+_VERSION = b"nds2"
 _ADDRESS = struct.Struct("4s8s16s")  # version, the socket's name, secret
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTORS = 4  # in a hello: three sockets and the ring

@@ -68,7 +68,7 @@ class Ring:
         return data
 
     def write_guard(self, end: int, data: bytes) -> None:
-        """A system call, unlike a store from Python, is ordered before the next ``read_guard``."""
+        """Python has no memory fence. The locks that the kernel takes here order this before a ``read_guard``."""
         os.pwrite(self._fd, data, _GUARDS + end * mmap.PAGESIZE)
 
     def read_guard(self, end: int, size: int) -> bytes:
@@ -79,7 +79,8 @@ class Ring:
 
     def close(self) -> None:
         vars(self).pop("_mapping", None)
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1  # a signal handler may be closing what it interrupted
+        os.close(fd)
 
 
 def _copy(packed: int, ranges: Iovec, *, gathers: bool) -> bool:

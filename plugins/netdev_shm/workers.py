@@ -18,14 +18,19 @@ class Workers:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: set[threading.Thread] = set()
         self._idle: set[threading.Thread] = set()
+        self._closed = False
 
     def submit(self, job: Callable[[], object]) -> None:
+        if self._closed:  # as when a traceback has kept something that must be cleaned up
+            job()
+            return
         self._jobs.put(job)
         if len(self._idle) < self._jobs.qsize() and len(self._threads) < self.most:
             self._reactor.call_soon(self._grow)  # not here, where a Ctrl-C could interrupt a thread's start
 
     def close(self) -> None:
         """The reactor has stopped."""
+        self._closed = True
         self._grow()
         threads = self._threads.copy()
         for _ in threads:

@@ -90,6 +90,7 @@ class SocketChannel(Channel):
 
     def close(self) -> None:
         self._cause = Closed(f"the connection to {self.peer} was closed")
+        self._target.stop(self._cause)  # first, so that nothing lands once a request has failed
         for driver in self._drivers:
             driver.error = self._cause
         self._release()

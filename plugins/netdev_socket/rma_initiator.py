@@ -4,7 +4,9 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from netdev import AccessDenied, InvalidArgument, QueueFull
 from netdev.backend import Block, Blocks, Work, release_if_held
@@ -14,9 +16,16 @@ from netdev_socket.reactor import IN, OUT
 from netdev_socket.stream import FEW_BLOCKS, Payload, Reader, Views, Writer
 from netdev_socket.stripes import Mover, Transfer
 
-Direct = Callable[[int], bool | None]
-"""Does an access without the target, given the number of messages before it. It is called until it returns whether it
-has done so, and only while no earlier access is unanswered."""
+
+class Outcome(Enum):
+    DONE = auto()
+    UNDER_WAY = auto()
+    FOR_THE_TARGET = auto()
+
+
+Direct = Callable[[int], Outcome]
+"""Does an access without the target, if it can, given the number of messages before it. It is called again while the
+access is under way, and never while an earlier one is unanswered."""
 
 
 @dataclass(slots=True)
@@ -150,13 +159,11 @@ class RmaInitiator(StreamDriver):
                 events = ELSEWHERE
                 break
             access = self._posted[0]
-            if access.direct and (done := not self.unanswered and access.direct(access.after_messages)) is not False:
-                if done is None:
-                    events = OUT  # which is always ready, so the next step follows at once
+            if access.direct:
+                if self._try_direct(access, access.direct):
+                    events = 0 if self.error else OUT  # OUT is always ready, so the next step follows at once
                     break
-                self._end_direct(access)
                 continue
-            access.direct = None
             if access.size >= self._striping.least and access.may_stripe:
                 if (count := self._striping.count(access.kind, access.size, self)) is None:
                     events = ELSEWHERE
@@ -177,11 +184,19 @@ class RmaInitiator(StreamDriver):
             writer.views.clear()
             return events
 
-    def _end_direct(self, access: _Access) -> None:
-        access.payloads, access.direct = [], None
-        access.work.finish(access.size)
-        self._posted.popleft()
-        self.on_ended()
+    def _try_direct(self, access: _Access, direct: Direct) -> bool:
+        """Return whether the access is under way. Otherwise it has ended, or is left for the target."""
+        outcome = Outcome.FOR_THE_TARGET if self.unanswered else direct(access.after_messages)
+        if outcome is Outcome.UNDER_WAY:
+            return True
+        access.direct = None
+        if outcome is Outcome.DONE:
+            access.payloads.clear()
+            access.work.finish(access.size)
+            with suppress(IndexError):  # a signal handler has closed the connection
+                self._posted.popleft()
+            self.on_ended()
+        return False
 
     def _receive(self) -> int:
         """A write's failed stripe counts only after its reply, which may be the refusal that explains it."""

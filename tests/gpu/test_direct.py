@@ -136,19 +136,43 @@ def test_the_close_of_another_region_only_delays_an_access(gpu, peer, connection
         assert connection.write(local, descriptor).wait(10) == SIZE
 
 
-def test_closing_a_region_waits_for_a_copy_that_has_begun(dev, gpus, peer, connection):
+def test_a_signal_handler_may_close_the_connection_as_a_copy_starts(gpu, peer, connection, local, monkeypatch):
+    descriptor = granted(peer, connection, local)
+    before_the_next_copy(monkeypatch, gpu, lambda _: (connection.close(), time.sleep(0.05)))
+    with pytest.raises(Closed):
+        connection.write(local, descriptor).wait()
+    assert peer("gpus.contents(memory)") == bytes(SIZE)
+
+
+def with_a_copy_that_has_begun(dev, gpus, peer, connection):
+    """Return a region that the peer has been granted, and the ring, whose guard says that the peer is copying."""
     region = dev.register(gpus.new(bytes(SIZE)), BOTH)
     peer.register(ZEROS)
     peer(f"connection.write(region, {region.descriptor!r}).wait()")
     ring = connection._channel._striping.ring
     ring.write_guard(0, GUARD.pack(1, GuardState.BUSY))
+    return region, ring
+
+
+@pytest.mark.parametrize("close", [lambda region, _: region.close(), lambda _, each: each.state._break("a test")])
+def test_closing_waits_for_a_copy_that_has_begun(dev, gpus, peer, connection, monkeypatch, close):
+    monkeypatch.setattr("netdev_shm.direct._ORPHANED_S", 0.01)
+    (region, ring), receive = with_a_copy_that_has_begun(dev, gpus, peer, connection), connection.recv(bytearray(1))
     with ThreadPoolExecutor(1) as pool:
-        closing = pool.submit(region.close)
+        closing = pool.submit(close, region, connection)
         eventually(lambda: ring.read_guard(0, 8) == bytes(8))
-        time.sleep(0.05)
-        assert not closing.done()
+        time.sleep(0.1)
+        waited = not (closing.done() or receive.ended or connection.error)
         ring.write_guard(0, GUARD.pack(0, GuardState.COPIED))
         closing.result(10)
+    assert waited
+
+
+def test_the_copy_of_a_killed_initiator_is_not_awaited_for_long(dev, gpus, monkeypatch):
+    monkeypatch.setattr("netdev_shm.direct._ORPHANED_S", 0.01)
+    with Peer() as doomed:
+        with_a_copy_that_has_begun(dev, gpus, doomed, connection := doomed.connect(dev))
+    eventually(lambda: connection.error)
 
 
 def test_an_access_does_not_overtake_a_message(peer, connection, local):
