@@ -14,6 +14,7 @@ from netdev.staging import pool
 from netdev.staging.ranges import GpuRange
 from netdev.testing.one_sided import BOTH
 from netdev.testing.suite import open_resources, pattern
+from tests.gpu.peer import Peer
 from tests.gpu.support import RUNTIME
 from tests.multirail.support import Pair
 from tests.support import ROOT, connected, eventually
@@ -75,6 +76,30 @@ def test_a_soak_leaves_memory_flat(open_device, gpus):
     assert gpu_bytes() - before[0] <= (0 if RUNTIME == "simulated" else 8 << 20)
     assert host_bytes() - before[1] < 12 * SIZE
     assert len(pool._buffers) - pinned < pool.MAX_CHUNKS // 2
+
+
+def test_a_soak_between_two_processes_leaves_no_mapping(open_device, gpus):
+    dev, pages = open_device("shm"), [(at, at, 30_000) for at in range(0, SIZE, 1 << 15)]
+    local = dev.register(gpus.new(pattern(SIZE)))
+
+    def soak(rounds):
+        for _ in range(rounds):
+            with peer.connect(dev) as connection:
+                descriptor = peer.register(f"bytes({8 * SIZE})")
+                for post in (connection.write_batch, connection.read_batch) * 2:
+                    post(local, descriptor, pages).wait()
+            peer.do("connection.close(), region.close(), (region := None), (memory := None)")
+            if RUNTIME != "simulated":  # so that only a mapping could keep the peer's memory
+                peer.do("__import__('torch').cuda.empty_cache()")
+        eventually(lambda: not any("shm-copy" in each for each in open_resources()))
+
+    with Peer() as peer:
+        soak(2)
+        before = gpu_bytes(), simulated.pinned_bytes(), len(open_resources())
+        soak(ROUNDS // 3)
+        assert gpu_bytes() - before[0] < 8 * SIZE
+        assert simulated.pinned_bytes() <= before[1]
+        assert len(open_resources()) <= before[2]
 
 
 @pytest.mark.parametrize("role", ["writes", "is written to"])
