@@ -116,8 +116,7 @@ class DriverGpu(Gpu, Calls):
     def current_streams(self) -> set[int]:
         streams = set()
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            # Triton and torch's compiler rely on this too. The public call makes a Stream, which takes 10 us.
-            streams.add(torch._C._cuda_getCurrentRawStream(self.ordinal))  # noqa: SLF001
+            streams.add(torch.cuda.current_stream(self.ordinal).cuda_stream)
         if cupy := sys.modules.get("cupy"):
             streams.add(cupy.cuda.get_current_stream(self.ordinal).ptr)
         return streams or {0}

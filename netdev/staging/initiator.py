@@ -1,6 +1,5 @@
 """Carries out one-sided accesses that have GPU memory at either end, piece by piece, on a staging thread."""
 
-import math
 import os
 import threading
 import time
@@ -90,8 +89,7 @@ class Initiator:
         """Access a staged region, with a thread for each lane."""
         blocks = _as_blocks(where, work)
         table, cores = blocks.array, len(os.sched_getaffinity(0))
-        # Each lane shortens the transfer, but adds as much Python as 1 MiB takes on one. The root balances the two.
-        count = min(MAX_LANES, max(cores, 2), round(math.sqrt(blocks.total / _MIN_PIECE_BYTES)))
+        count = min(MAX_LANES, max(cores, 2), blocks.total // _MIN_PIECE_BYTES)
         if count < 2 or blocks.overlap(remote=writes):
             count = 1
         read_ticket = partial(self._read_ticket, work, region)

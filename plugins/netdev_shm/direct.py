@@ -36,7 +36,7 @@ log = logging.getLogger("netdev.shm")
 _GRANT = Struct(f"<QQ{DESCRIPTOR.size}s??")  # the epoch, the messages received, the descriptor, may read, may write
 _STUCK_S = 30
 _ORPHANED_S = 1  # for a copy whose process has gone: more than one takes, in case the driver lets it end
-_SPIN_S, _PAUSE_S = 0.002, 0.000_1
+_SPIN_S, _PAUSE_S = 0.002, 0.000_05
 
 
 class _Grant(NamedTuple):
@@ -151,13 +151,10 @@ class Direct:
         return True
 
     def poll(self) -> Outcome:
-        """Wait very briefly for the copy: by spinning at first, which notices its end soonest, and then asleep."""
-        copying, until = self.copying, min(time.monotonic() + _PAUSE_S, self._spin_until)
-        while copying and not copying.done():
-            if (now := time.monotonic()) > until:
-                if now > self._spin_until:
-                    time.sleep(_PAUSE_S)
-                return Outcome.UNDER_WAY
+        if (copying := self.copying) and not copying.done():
+            if time.monotonic() > self._spin_until:
+                time.sleep(_PAUSE_S)
+            return Outcome.UNDER_WAY
         self.copying = None
         return Outcome.DONE if self._read_guard()[1] == GuardState.COPIED else Outcome.FOR_THE_TARGET
 
