@@ -89,11 +89,13 @@ class SocketChannel(Channel):
         self._striping.least = math.inf
 
     def close(self) -> None:
-        self._cause = Closed(f"the connection to {self.peer} was closed")
-        self._target.stop(self._cause)  # first, so that nothing lands once a request has failed
-        for driver in self._drivers:
-            driver.error = self._cause
-        self._release()
+        self._cause = self._target.error = Closed(f"the connection to {self.peer} was closed")
+        try:
+            self._target.close()  # first, so that nothing lands once a request has failed
+        finally:
+            for driver in self._drivers:
+                driver.error = self._cause
+            self._release()
 
     def stream_ended(self, error: NetDevError, cause: BaseException) -> None:
         """Stop sending and serving, but read on, so that the messages and replies that the peer sent are delivered."""
