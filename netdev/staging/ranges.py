@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netdev._util.blocks import Table, overlap
+from netdev._util.blocks import Table, no_larger_than, overlap
 from netdev.backend import Gpu, GpuStream, address_of
 from netdev.staging.pieces import packed, size_of
 from netdev.staging.pool import CHUNK_BYTES, pageable, pool_of
@@ -88,9 +88,8 @@ class HostRange(Range):
 
 
 def _copy_each(stream: GpuStream, target: int, source: int, table: Table) -> None:
-    for start, offset, size in table.tolist():
-        for done in range(0, size, CHUNK_BYTES):  # no copy may cross two pinned chunks
-            stream.copy(target + offset + done, source + start + done, min(size - done, CHUNK_BYTES))
+    for start, offset, size in no_larger_than(table, CHUNK_BYTES).tolist():  # no copy may cross two pinned chunks
+        stream.copy(target + offset, source + start, size)
 
 
 def _copy_by_size(target: memoryview, source: memoryview, table: Table) -> None:

@@ -41,7 +41,7 @@ class ShmChannel(SocketChannel):
             payload = scatter.Scatter.of(work.buffer, local)
         _, offset, size = blocks[0] if blocks else (0, 0, 0)
         where, table = (descriptor, offset, size), scatter.pack_ranges(remote[1:])
-        direct = self._direct(work, kind, descriptor, blocks) if ends == BOTH_ENDS else None
+        direct = self._direct(work, kind, descriptor, blocks, ends)
         self.initiator.post_striped(work, kind, payload, where, table, ends, direct)
 
     def keep_to_one_stream(self) -> None:
@@ -59,10 +59,12 @@ class ShmChannel(SocketChannel):
             payload = work.registration.exported.span(work.region_offset + start, size)
         else:
             payload = work.buffer[start : start + size]
-        direct = self._direct(work, kind, descriptor, block) if ends == BOTH_ENDS else None
+        direct = self._direct(work, kind, descriptor, block, ends)
         self.initiator.post_striped(work, kind, payload, (descriptor, offset, size), b"", ends, direct)
 
-    def _direct(self, work: Work, kind: int, descriptor: bytes, blocks: Block | Blocks) -> Direct:
+    def _direct(self, work: Work, kind: int, descriptor: bytes, blocks: Block | Blocks, ends: int) -> Direct | None:
+        if ends != BOTH_ENDS:
+            return None
         access = DirectAccess(kind == wire.WRITE, descriptor, work.registration.exported, work.region_offset, blocks)
         return partial(self._striping.copy_directly, access)
 

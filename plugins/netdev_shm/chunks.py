@@ -14,7 +14,7 @@ from netdev_shm.ring import Ring
 from netdev_socket.stripes import Transfer
 
 INLINE_BYTES = 4 << 20  # up to here, waking another thread costs more than it gains
-MIN_PULL_BYTES, MAX_PULL_BYTES = 2 << 20, 8 << 20  # a GPU's staging takes no more at once
+MIN_PULL_BYTES, MAX_PULL_BYTES = 2 << 20, 8 << 20  # the larger must fit one chunk of a GPU's staging
 
 
 @dataclass(eq=False, slots=True)

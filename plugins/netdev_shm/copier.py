@@ -102,7 +102,7 @@ class Copier:
 
         def add() -> None:
             if item.both_on_gpus and isinstance(driver, RmaTarget):
-                item.rest.exported.show_to(self)
+                item.rest.exported.add_peer(self)
                 self._gpu_peer().grants.grant(item.rest.exported, driver.messages_delivered)
             if ours == (kind == wire.READ):
                 self._sinks[queue].payload = item
@@ -118,7 +118,10 @@ class Copier:
     def stop(self, kind: int, ours: bool) -> list[int]:
         def stop() -> list[int]:
             if self._gpu and kind != wire.MESSAGE_TAG:
-                self._gpu.direct.close() if ours else self._gpu.grants.revoke()
+                if ours:
+                    self._gpu.direct.close()
+                else:
+                    self._gpu.grants.revoke()
             if ours == (kind == wire.READ):
                 return self._sinks[_KINDS.index(kind)].stop()
             source = self._sources[_KINDS.index(kind)]

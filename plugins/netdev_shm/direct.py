@@ -35,7 +35,7 @@ log = logging.getLogger("netdev.shm")
 # access must not overtake that.
 _GRANT = Struct(f"<QQ{DESCRIPTOR.size}s??")  # the epoch, the messages received, the descriptor, may read, may write
 _STUCK_S = 30
-_ORPHANED_S = 1  # for a copy whose process has gone: more than one takes, in case the driver lets it end
+_ORPHANED_S = 1  # how long a copy is awaited once its process has gone, since the driver may let it run to its end
 _SPIN_S, _PAUSE_S = 0.002, 0.000_05
 
 
@@ -171,9 +171,11 @@ class Direct:
     def _grant_for(self, descriptor: bytes, messages: int) -> _Grant | None:
         if (epoch := self._read_guard()[0]) != self._epoch:
             self._grants, self._epoch = {}, epoch
-        if epoch and not ((grant := self._grants.get(descriptor)) and grant.messages == messages):
+        grant = self._grants.get(descriptor)
+        if epoch and (grant is None or grant.messages != messages):
             self._read_grant()
-        return grant if (grant := self._grants.get(descriptor)) and grant.messages == messages else None
+            grant = self._grants.get(descriptor)
+        return grant if grant and grant.messages == messages else None
 
     def _read_grant(self) -> None:
         """The target writes its note only while it serves an access, so that cannot change now."""

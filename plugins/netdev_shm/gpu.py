@@ -47,7 +47,7 @@ class Exported:
         self._memory = memory
         finalize(self, _forget, self.mapped_by, self.number).atexit = False
 
-    def show_to(self, copier: object) -> None:
+    def add_peer(self, copier: object) -> None:
         self.mapped_by.add(ref(copier, self.mapped_by.discard))
 
     def spans(self, spans: Any, offset: int = 0) -> "GpuPayload":
@@ -57,7 +57,7 @@ class Exported:
         return GpuPayload(self, spans if sizes.all() else spans[sizes > 0], range(sizes.sum()))
 
     def span(self, offset: int, size: int) -> "GpuPayload":
-        """One span does without numpy's arithmetic throughout, which takes as long as a GPU needs for 200 MB."""
+        """Do ``spans`` for one, without numpy's arithmetic, which would delay the start of the copy."""
         return GpuPayload(self, np.array([[offset, size]], np.int64), range(size))
 
 

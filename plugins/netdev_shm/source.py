@@ -64,7 +64,7 @@ class Source:
         payload = self.payloads.popleft()
         chunk = Chunk(payload.transfer, payload.size, None, slot := heapq.heappop(self._free_slots), mapped=payload)
         self.unsent.append(chunk)
-        payload.rest.exported.show_to(self._copier)
+        payload.rest.exported.add_peer(self._copier)
         try:
             payload.rest.describe(self._copier.ring, slot)
         except OSError as error:
